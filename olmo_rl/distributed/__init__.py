@@ -1,0 +1,1 @@
+"""The control group and weight transport."""

@@ -1,0 +1,1 @@
+"""How one prompt becomes scored episodes."""

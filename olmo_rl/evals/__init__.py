@@ -1,0 +1,1 @@
+"""Sampling a benchmark on one weight version, and its statistics."""

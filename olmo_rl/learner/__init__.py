@@ -1,0 +1,1 @@
+"""The training core: forward, backward and optimizer steps, with no Trainer."""

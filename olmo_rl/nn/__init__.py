@@ -1,0 +1,1 @@
+"""Models, packing and LoRA."""

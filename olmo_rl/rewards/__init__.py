@@ -1,0 +1,1 @@
+"""A number from a completion."""

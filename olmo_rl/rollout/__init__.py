@@ -1,0 +1,1 @@
+"""Which groups form the next batch: a pure ledger and its driver."""

@@ -1,0 +1,1 @@
+"""The whole run's config, and building, starting or replaying it."""
