@@ -1,0 +1,121 @@
+"""From a model's name to its folder, config and tokenizer. No code from a model's repository is ever run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from olmo_rl.errors import UsageError, suggest
+from olmo_rl.nn.tiny import TINY_MODELS, tiny_folder
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "olmo2", "olmo3")
+
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(name: str, *, weights: bool = True) -> Path:
+    """The local folder of a hub model, a folder, an OLMo-core preset or a built-in tiny model.
+
+    With `weights=False`, only the config and the tokenizer are fetched.
+    """
+    name = str(name)
+    folder = Path(name).expanduser()
+    built_in = "tiny-qwen3" if name.lower() == "tiny" else name.lower()
+    if name and (folder / "config.json").is_file() and built_in not in TINY_MODELS:
+        pass
+    elif built_in in TINY_MODELS:
+        folder = tiny_folder(built_in)
+    elif name.count("/") == 1 and not folder.exists() and not name.startswith(("/", ".", "~")):
+        folder = _download(name, weights)
+    elif "/" in name or (name and folder.exists()):
+        raise UsageError(f"The model '{name}' is not a Hugging Face model folder: there is no {folder}/config.json.")
+    else:
+        raise UsageError(
+            f"Unknown model '{name}': give a hub name (owner/model), a folder or a built-in name. "
+            + suggest(name, ["tiny", *TINY_MODELS])
+        )
+    if weights and not _has_weights(folder):
+        raise UsageError(
+            f"The model '{name}' has no complete model*.safetensors files. Save it with `save_pretrained`."
+        )
+    return folder
+
+
+def load_hf_config(name: str) -> Any:
+    """The transformers config. Architectures that the learner cannot build are refused."""
+    from transformers import AutoConfig
+
+    folder = model_folder(name, weights=False)
+    fields = _read_json(folder / "config.json")
+    if fields.get("model_type") not in MODEL_TYPES:
+        architecture = ", ".join(fields.get("architectures") or []) or "unknown"
+        raise UsageError(
+            f"The model '{name}' has the architecture {architecture} (model_type '{fields.get('model_type')}'), "
+            f"which is not supported. Supported model types: {', '.join(MODEL_TYPES)}."
+        )
+    if fields.get("quantization_config"):
+        raise UsageError(f"The model '{name}' is quantized, and cannot be trained. Use its unquantized version.")
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    """The model's transformers tokenizer."""
+    from transformers import AutoTokenizer
+
+    folder = model_folder(name, weights=False)
+    # Without its files, transformers builds an empty tokenizer and says nothing.
+    if not any((folder / file).is_file() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise UsageError(f"The model '{name}' has no tokenizer. Save one into {folder} with `save_pretrained`.")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def stop_tokens(name: str) -> tuple[int, ...]:
+    """The end-of-sequence ids of the tokenizer and of the generation config."""
+    generation = model_folder(name, weights=False) / "generation_config.json"
+    listed = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+    ids = [load_tokenizer(name).eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+
+def _download(name: str, weights: bool) -> Path:
+    """The cache comes first, so that a run works offline and a resumed one sees the same revision."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str):
+            folder = Path(cached).parent
+            if (folder / "tokenizer.json").is_file() and (not weights or _has_weights(folder)):
+                return folder
+        folder = Path(snapshot_download(name, allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else [])))
+    except Exception as error:  # The hub's client raises many kinds, its HTTP library's among them.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UsageError(
+            f"The model '{name}' is not a folder, and could not be fetched from the Hugging Face hub ({cause}). "
+            "Check the name and the connection; a gated model needs HF_TOKEN."
+        ) from error
+    if not (folder / "config.json").is_file():
+        raise UsageError(f"The hub repository '{name}' has no config.json, so it is not a transformers model.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that the folder should hold."""
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and not (folder / "model.safetensors").is_file():
+        return [folder / file for file in sorted(set(_read_json(index)["weight_map"].values()))]
+    return [folder / "model.safetensors"]
+
+
+def _has_weights(folder: Path) -> bool:
+    return all(file.is_file() for file in weight_files(folder))
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise UsageError(f"{file} must hold a JSON object.")
+    return fields

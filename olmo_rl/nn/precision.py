@@ -1,0 +1,26 @@
+"""The compute precision that suits the hardware. Master weights are float32 whatever it is."""
+
+from typing import Literal
+
+import torch
+
+from olmo_rl.errors import UsageError, suggest
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def compute_dtype(choice: Precision) -> torch.dtype:
+    """`auto` is bfloat16 only where instructions for it exist: emulated, it is slower than float32."""
+    if choice == "auto":
+        return torch.bfloat16 if _has_bfloat16_instructions() else torch.float32
+    dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+    if choice not in dtypes:
+        raise UsageError(f"Unknown precision '{choice}'. {suggest(str(choice), ['auto', *dtypes])}")
+    return dtypes[choice]
+
+
+def _has_bfloat16_instructions() -> bool:
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
