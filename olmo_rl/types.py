@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     import torch
 
+NON_FINITE_LOGPROB = "non-finite log-prob"
+"""The `Episode.masked` of a sample that its engine spoiled."""
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:

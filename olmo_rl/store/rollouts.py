@@ -1,0 +1,152 @@
+"""Groups on disk: Parquet with one row an episode, for a step's rollouts and for a checkpoint's ledger."""
+
+import dataclasses
+import itertools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from olmo_rl.store.files import check_format, damaged, write_atomically
+from olmo_rl.types import Completion, Episode, Group, Prompt
+
+FORMAT = 1
+_HEADER_KEY = b"olmo_rl"
+_IDS = pa.list_(pa.int32())
+SCHEMA = pa.schema(
+    {
+        "outcome": pa.string(),
+        "group": pa.int64(),
+        "sample": pa.int32(),
+        "epoch": pa.int32(),
+        "prompt_id": pa.string(),
+        "source": pa.string(),
+        "messages": pa.string(),
+        "ground_truth": pa.string(),
+        "verifiers": pa.list_(pa.string()),
+        "prompt_tokens": _IDS,
+        "tokens": _IDS,
+        "logprobs": pa.list_(pa.float32()),
+        "versions": _IDS,
+        "finish": pa.string(),
+        "text": pa.string(),
+        "reward": pa.float64(),
+        "correct": pa.bool_(),
+        "verifier_reward": pa.float64(),
+        "masked": pa.string(),
+        "fault": pa.string(),
+    }
+)
+_EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault")
+_OUTCOMES = ("trained", "finished", "running", "filtered", "failed")
+
+
+@dataclass(frozen=True)
+class StepRollouts:
+    """A step's batch, the groups discarded on the way to it, and those left over."""
+
+    step: int
+    trained: tuple[Group, ...]
+    filtered: tuple[Group, ...]
+    failed: tuple[Group, ...]
+    admitted: int
+    """How many groups the run had admitted when the batch was taken."""
+    pending: tuple[int, ...]
+    temperature: float
+    max_staleness: int
+
+
+@dataclass(frozen=True)
+class SavedLedger:
+    """Every admitted group that no step's file holds yet. The episodes of a running group are partial and unscored."""
+
+    state: dict[str, Any]
+    running: tuple[Group, ...]
+    finished: tuple[Group, ...]
+    filtered: tuple[Group, ...]
+    failed: tuple[Group, ...]
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What must not change while these groups are pending."""
+
+
+Record = TypeVar("Record", StepRollouts, SavedLedger)
+
+
+def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
+    """Fields that hold groups become rows, and the others a JSON header in the file's metadata."""
+    header: dict[str, Any] = {"format": FORMAT}
+    rows = []
+    for name, value in vars(record).items():
+        if name in _OUTCOMES:
+            rows += [row for group in value for row in _rows(name, group)]
+        else:
+            header[name] = value
+    table = pa.Table.from_pylist(rows, SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)}))
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    write_atomically(path, sink.getvalue().to_pybytes())
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, Any], pa.Table]:
+    """The header, and the rows with only the columns asked for."""
+    try:
+        file = pq.ParquetFile(path, page_checksum_verification=True)
+        header = json.loads(file.schema_arrow.metadata[_HEADER_KEY])
+        table = file.read(columns)
+    except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from error
+    check_format(path, header.pop("format"), FORMAT)
+    return header, table
+
+
+def read_groups(path: Path, kind: type[Record]) -> Record:
+    header, table = read_table(path)
+    groups: dict[str, list[Group]] = {f.name: [] for f in dataclasses.fields(kind) if f.name in _OUTCOMES}
+    for (outcome, _), rows in itertools.groupby(table.to_pylist(), lambda row: (row["outcome"], row["group"])):
+        groups[outcome].append(_group(list(rows)))
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in (header | groups).items()})
+
+
+def _rows(outcome: str, group: Group) -> list[dict[str, Any]]:
+    prompt = group.prompt
+    shared = {
+        "outcome": outcome,
+        "group": group.id,
+        "epoch": group.epoch,
+        "prompt_id": prompt.id,
+        "source": prompt.source,
+        "messages": json.dumps([dict(message) for message in prompt.messages]),
+        "ground_truth": json.dumps(prompt.ground_truth),
+        "verifiers": prompt.verifiers,
+        "prompt_tokens": prompt.tokens,
+    }
+    return [
+        shared
+        | {name: getattr(episode.completion, name) for name in ("tokens", "logprobs", "versions", "finish")}
+        | {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
+        | {"sample": index}
+        for index, episode in enumerate(group.episodes)
+    ]
+
+
+def _group(rows: list[dict[str, Any]]) -> Group:
+    first = rows[0]
+    prompt = Prompt(
+        id=first["prompt_id"],
+        tokens=tuple(first["prompt_tokens"]),
+        ground_truth=json.loads(first["ground_truth"]),
+        verifiers=tuple(first["verifiers"]),
+        source=first["source"],
+        messages=tuple(json.loads(first["messages"])),
+    )
+    episodes = tuple(
+        Episode(
+            Completion(tuple(row["tokens"]), tuple(row["logprobs"]), tuple(row["versions"]), row["finish"]),
+            **{name: row[name] for name in _EPISODE_COLUMNS},
+        )
+        for row in rows
+    )
+    return Group(first["group"], first["epoch"], prompt, episodes)
