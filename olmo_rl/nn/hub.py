@@ -1,14 +1,19 @@
 """From a model's name to its folder, config and tokenizer. No code from a model's repository is ever run."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from olmo_rl.errors import UsageError, suggest
-from olmo_rl.nn.tiny import TINY_MODELS, tiny_folder
+from olmo_rl.nn.presets import PUBLISHED, RANDOM, preset_name, random_preset_config
+from olmo_rl.nn.tiny import TINY_MODELS, random_model_folder, tiny_folder
+
+log = logging.getLogger(__name__)
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "olmo2", "olmo3")
 
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 
@@ -21,24 +26,34 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     name = str(name)
     folder = Path(name).expanduser()
     built_in = "tiny-qwen3" if name.lower() == "tiny" else name.lower()
-    if name and (folder / "config.json").is_file() and built_in not in TINY_MODELS:
-        pass
-    elif built_in in TINY_MODELS:
+    if built_in in TINY_MODELS:
         folder = tiny_folder(built_in)
-    elif name.count("/") == 1 and not folder.exists() and not name.startswith(("/", ".", "~")):
-        folder = _download(name, weights)
-    elif "/" in name or (name and folder.exists()):
-        raise UsageError(f"The model '{name}' is not a Hugging Face model folder: there is no {folder}/config.json.")
-    else:
+    elif repository := hub_name(name):
+        folder = _download(repository, weights)
+    elif preset := preset_name(name):
+        log.warning("The preset %s has no published weights: using random ones, with a byte-level tokenizer", preset)
+        folder = random_model_folder(preset, lambda: random_preset_config(preset))
+    elif not name or not ("/" in name or folder.exists()):
         raise UsageError(
-            f"Unknown model '{name}': give a hub name (owner/model), a folder or a built-in name. "
-            + suggest(name, ["tiny", *TINY_MODELS])
+            f"Unknown model '{name}': give a hub name (owner/model), a folder, a supported preset or a tiny model. "
+            + suggest(name, ["tiny", *TINY_MODELS, *PUBLISHED, *RANDOM])
         )
+    elif (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise UsageError(f"'{name}' holds an adapter, not a whole model. Export it with --merge.")
+    elif not (folder / "config.json").is_file():
+        raise UsageError(f"The model '{name}' is not a Hugging Face model folder: there is no {folder}/config.json.")
     if weights and not _has_weights(folder):
         raise UsageError(
             f"The model '{name}' has no complete model*.safetensors files. Save it with `save_pretrained`."
         )
     return folder
+
+
+def hub_name(name: str) -> str | None:
+    """The hub repository that a name stands for, if any. A folder of the same name comes first."""
+    if name.count("/") == 1 and not name.startswith(("/", ".", "~")) and not Path(name).exists():
+        return name
+    return PUBLISHED.get(preset_name(name) or "")
 
 
 def load_hf_config(name: str) -> Any:
@@ -55,7 +70,15 @@ def load_hf_config(name: str) -> Any:
         )
     if fields.get("quantization_config"):
         raise UsageError(f"The model '{name}' is quantized, and cannot be trained. Use its unquantized version.")
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if hf_config.hidden_act != "silu":
+        raise UsageError(f"The model '{name}' has hidden_act '{hf_config.hidden_act}'; only 'silu' is supported.")
+    by_layer = [rope for rope in hf_config.rope_parameters.values() if isinstance(rope, dict)]
+    for rope in by_layer or [hf_config.rope_parameters]:
+        # The other kinds change with a sequence's length, so a shared prefix or a cache would not hold.
+        if rope["rope_type"] not in _ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+            raise UsageError(f"The model '{name}' has the RoPE settings {rope}. Supported: {', '.join(_ROPE_TYPES)}.")
+    return hf_config
 
 
 def load_tokenizer(name: str) -> Any:

@@ -1,0 +1,89 @@
+"""A caller's data, checked and copied into arrays that the learner owns for the length of one call."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from olmo_rl.errors import UsageError
+from olmo_rl.types import Datum
+
+
+@dataclass
+class Batch:
+    """Parallel lists, in the caller's order."""
+
+    sequences: list[np.ndarray] = field(default_factory=list)
+    first_targets: list[int] = field(default_factory=list)
+    inputs: list[dict[str, np.ndarray]] = field(default_factory=list)
+    """Each datum's `loss_fn_inputs`, from its first target on."""
+    ids: list[str | None] = field(default_factory=list)
+
+    def name(self, index: int) -> str:
+        return self.ids[index] or f"#{index}"
+
+    def fingerprint(self) -> int:
+        """Tells whether two ranks hold the same sequences."""
+        checksum = zlib.crc32(np.array([self.first_targets, [len(tokens) for tokens in self.sequences]]).tobytes())
+        for tokens in self.sequences:
+            checksum = zlib.crc32(tokens.tobytes(), checksum)
+        return checksum
+
+    def spread(self, index: int, values: np.ndarray) -> torch.Tensor:
+        """A datum's values at its targets, as a tensor as long as its input."""
+        return torch.from_numpy(np.concatenate([np.zeros(self.first_targets[index], np.float32), values]))
+
+
+def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | None) -> Batch:
+    """Reads all inputs, which must include `needs`; with None, only the targets."""
+    if not isinstance(data, Sequence):
+        raise UsageError(f"The data must be a list of Datum, not {type(data).__name__}.")
+    batch = Batch()
+    for index, datum in enumerate(data):
+        try:
+            if not isinstance(datum, Datum) or not isinstance(datum.loss_fn_inputs, Mapping):
+                raise UsageError("it must be a Datum whose loss_fn_inputs is a dict")
+            tokens = _array("model_input", datum.model_input, vocab_size)
+            first = datum.first_target
+            if not isinstance(first, Integral) or not 0 <= first < len(tokens):
+                raise UsageError(f"first_target is {first!r}, but model_input has positions 0 to {len(tokens) - 1}")
+            keys = ["target_tokens"] if needs is None else ["target_tokens", *needs, *data[0].loss_fn_inputs]
+            inputs = {}
+            for key in dict.fromkeys(keys if needs is None else [*keys, *datum.loss_fn_inputs]):
+                if key not in datum.loss_fn_inputs:
+                    raise UsageError(f"loss_fn_inputs lacks '{key}'")
+                if key not in keys:
+                    raise UsageError(f"loss_fn_inputs has '{key}', which datum 0 lacks")
+                values = _array(key, datum.loss_fn_inputs[key], vocab_size if key == "target_tokens" else None)
+                if len(values) != len(tokens):
+                    raise UsageError(f"{key} has {len(values)} values, but model_input has {len(tokens)} tokens")
+                inputs[key] = values[first:]
+        except UsageError as error:
+            label = f" ('{datum.id}')" if isinstance(datum, Datum) and datum.id else ""
+            raise UsageError(f"Datum {index}{label}: {error}.") from None
+        batch.sequences.append(tokens)
+        batch.first_targets.append(int(first))
+        batch.inputs.append(inputs)
+        batch.ids.append(datum.id)
+    return batch
+
+
+def _array(key: str, values: Any, vocab_size: int | None) -> np.ndarray:
+    """A copy: int64 ids if there is a vocabulary, and float32 if not."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().to("cpu", torch.float32 if values.is_floating_point() else None).numpy()
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.asarray(None)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in ("iu" if vocab_size else "iufb"):
+        raise UsageError(f"{key} must be a flat, non-empty list of {'integer token ids' if vocab_size else 'numbers'}")
+    if vocab_size is None:
+        return array.astype(np.float32)
+    if len(outside := array[(array < 0) | (array >= vocab_size)]):
+        raise UsageError(f"{key} holds {outside[0]}, but the model's token ids run from 0 to {vocab_size - 1}")
+    return array.astype(np.int64)

@@ -1,0 +1,240 @@
+"""The one training core: `forward`, `forward_backward` and `optim_step`, with no `Trainer`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from olmo_core.distributed import checkpoint
+from torch import Tensor
+
+from olmo_rl.errors import UsageError, suggest
+from olmo_rl.learner.batch import Batch
+from olmo_rl.learner.config import LearnerConfig
+from olmo_rl.learner.optimizer import build_optimizer, optimizer_state
+from olmo_rl.learner.parallel import Ranks
+from olmo_rl.learner.sharded import Pass, ShardedModel, copy_into
+from olmo_rl.learner.weights import MergedWeights, whole
+from olmo_rl.learner.witness import Witness
+from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.packing import Packing
+from olmo_rl.objectives.losses import TokenLoss, resolve_loss
+from olmo_rl.types import Datum, Visit, Weights
+
+CustomLoss = Callable[[Sequence[Datum], list[Tensor]], tuple[Tensor, Mapping[str, Any]]]
+"""From the data and their log-probs to one loss and its metrics."""
+
+
+@dataclass(frozen=True)
+class LossResult:
+    """The same on every rank."""
+
+    loss: float
+    logprobs: list[Tensor]
+    losses: list[float]
+    """Each datum's part of the loss. A custom loss has no parts."""
+    metrics: dict[str, float]
+    """A token loss's metrics, summed over all targets, or a custom loss's own."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    grad_norm: float
+    """Before clipping."""
+    skipped: bool
+    """A loss or a gradient was not finite, so the weights and the optimizer are unchanged."""
+    culprits: list[str]
+    """The ids (or `#index`) of the samples with a non-finite loss or gradient; all of them if none stands out."""
+    visits: list[Visit]
+    """What the witness saw. Empty after a skipped step."""
+
+
+class Learner:
+    """A model in training. Under torchrun every rank makes the same calls with the same whole list of data.
+
+    With `scalar_head`, the model gives a score wherever it would give a log-prob, and ignores the target's id.
+    """
+
+    def __init__(self, config: LearnerConfig, model: ModelConfig, *, scalar_head: bool = False):
+        config.validate()
+        model.validate()
+        self.config, self.model_config = config, model
+        self.ranks = Ranks(config)
+        self.device, self.dp_process_group = self.ranks.device, self.ranks.dp_group
+        self.policy = ShardedModel(model, self.ranks, scalar_head=scalar_head)
+        self.model = self.policy.module
+        self.packing = Packing(config.pack_tokens, 1 if config.deterministic else None, config.shared_prefix)
+        self.optim = build_optimizer(config.optim, self.model)
+        self._trained = {name: value for name, value in self.policy.parameters.items() if value.requires_grad}
+        self._witness = Witness(self.ranks.dp_rank)
+        self.zero_grads()
+
+    def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
+        """Each datum's log-probs: float32 on the CPU, as long as its input, and 0 before its first target."""
+        return self.policy.forward(data, self.packing, temperature)
+
+    def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss_fn: str | TokenLoss,
+        loss_fn_config: Mapping[str, float] | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> LossResult:
+        """Adds the gradient of the loss, summed over all targets, to that of earlier calls."""
+        token_loss, needs = resolve_loss(loss_fn, loss_fn_config)
+        batch = self.policy.read(data, temperature, needs)
+        logprobs: dict[int, np.ndarray] = {}
+        losses: dict[int, float] = {}
+        metrics: Counter[str] = Counter()
+        for work in self.policy.passes(batch, self.packing):
+            output = self.policy.run(work, temperature)
+            terms, extras = output.values * 0, {}  # type: tuple[Tensor, dict[str, Tensor]]
+            if work.members:
+                terms, extras = token_loss(output.values, output.entropy, work.inputs)
+                if terms.shape != output.values.shape:
+                    raise UsageError("A token loss must return one value for each log-prob: the learner sums them.")
+            self._backward(batch, work, output.values, terms)
+            logprobs |= work.split(output.values)
+            losses |= {index: float(part.sum(dtype=np.float64)) for index, part in work.split(terms).items()}
+            metrics.update({name: float(values.detach().double().sum()) for name, values in extras.items()})
+
+        parts, totals = [0.0] * len(data), Counter[str]()
+        for rank_losses, rank_metrics in self.ranks.gather((losses, metrics)):
+            totals.update(rank_metrics)
+            for index, loss in rank_losses.items():
+                parts[index] += loss
+        return LossResult(sum(parts, 0.0), self.policy.collect(batch, logprobs), parts, dict(totals))
+
+    def forward_backward_custom(
+        self, data: Sequence[Datum], loss_fn: CustomLoss, *, temperature: float = 1.0
+    ) -> LossResult:
+        """Like `forward_backward`, for any differentiable function of all the data's log-probs.
+
+        The loss needs every log-prob before any gradient, so all packs but a rank's last go forward twice.
+        """
+        batch = self.policy.read(data, temperature)
+        passes = list(self.policy.passes(batch, self.packing))
+        if not passes:
+            return LossResult(0.0, [], [], {})
+        found: dict[int, np.ndarray] = {}
+        for work in passes:
+            with torch.set_grad_enabled(work is passes[-1]):
+                values = self.policy.run(work, temperature).values
+            found |= work.split(values)
+        logprobs = [tensor.requires_grad_() for tensor in self.policy.collect(batch, found)]
+        try:
+            loss, metrics = loss_fn(data, logprobs)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+                raise UsageError("A custom loss must return one number, computed with torch from the log-probs.")
+            slopes = torch.autograd.grad(loss, logprobs, materialize_grads=True)
+        except Exception:
+            self.policy.reshard()
+            raise
+        self._finite &= bool(loss.isfinite())
+        for work in reversed(passes):
+            if work is not passes[-1]:
+                values = self.policy.run(work, temperature).values
+            slope = torch.cat([slopes[i][batch.first_targets[i] :] for i in work.members] or [torch.zeros(1)])
+            self._backward(batch, work, values, values * slope.to(self.device))
+        numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
+        return LossResult(loss.item(), [tensor.detach() for tensor in logprobs], [], numbers)
+
+    def _backward(self, batch: Batch, work: Pass, logprobs: Tensor, terms: Tensor) -> None:
+        if self.config.witness:
+            self._witness.watch(logprobs, work, batch)
+        logprobs.retain_grad()
+        terms.sum().backward()
+        assert logprobs.grad is not None
+        for index, finite in work.split(terms.isfinite() & logprobs.grad.isfinite()).items():
+            self._samples[batch.name(index)] = bool(finite.all()) and self._samples.get(batch.name(index), True)
+
+    def optim_step(self, **settings: Any) -> StepResult:
+        """Applies the accumulated gradient, if there is one, and clears it.
+
+        Keywords such as `lr`, `betas`, `eps` and `weight_decay` change the optimizer's settings from this step on.
+        """
+        for name in settings.keys() - self.optim.defaults.keys():
+            raise UsageError(f"The optimizer has no setting '{name}'. {suggest(name, self.optim.defaults)}")
+        for group in self.optim.param_groups:
+            group.update(settings)
+        gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
+        self.ranks.sum_replicated(gradients)
+        norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
+        reports = self.ranks.gather((self._finite and math.isfinite(norm), self._samples, self._witness.take()))
+        samples = [entry for _, rank_samples, _ in reports for entry in rank_samples.items()]
+        culprits = sorted({name for name, finite in samples if not finite})
+        if culprits or not all(finite for finite, _, _ in reports):
+            result = StepResult(norm, True, culprits or sorted(dict(samples)), [])
+        else:
+            if self.config.max_grad_norm is not None and norm > self.config.max_grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(
+                    self._trained.values(), self.config.max_grad_norm, torch.tensor(norm)
+                )
+            self.optim.step()
+            result = StepResult(norm, False, [], [visit for _, _, visits in reports for visit in visits])
+        self.zero_grads()
+        return result
+
+    def zero_grads(self) -> None:
+        """Forgets everything since the last optimizer step: the gradient, and the witness's record of it."""
+        self.optim.zero_grad()
+        self._witness.take()
+        self._finite = True
+        self._samples: dict[str, bool] = {}
+        """Whether the loss and the gradient of each sample that this rank trained on were finite."""
+
+    def weights(self) -> Weights:
+        """The current weights, adapters merged, fit for `ModelConfig.engine_config()`."""
+        parameters = self.policy.parameters
+        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+        return MergedWeights(
+            shapes, lambda name: whole(parameters[name]), self.policy.hf_config, self.model_config.lora
+        )
+
+    def state_dict(self, optim: bool | None = True) -> dict[str, Any]:
+        """Live shards of the trained parameters (under LoRA, only the adapters) and of their optimizer state."""
+        state: dict[str, Any] = {"model": {name: parameter.detach() for name, parameter in self._trained.items()}}
+        if optim is not False:
+            state["optim"] = {"state": optimizer_state(self.optim, self._trained)}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave, and drops any accumulated gradient."""
+        for name, parameter in self._trained.items():
+            copy_into(parameter, state["model"][name])
+        if "optim" in state:
+            for name, tensors in optimizer_state(self.optim, self._trained).items():
+                for key, tensor in tensors.items():
+                    copy_into(tensor, state["optim"]["state"][name][key])
+        self.zero_grads()
+
+    def save_state(self, folder: str | Path) -> None:
+        """Writes the weights and the optimizer's state into a new folder, in OLMo-core's sharded format."""
+        target = Path(folder, "model_and_optim")
+        if any(self.ranks.gather(target.exists(), everyone=True)):
+            raise UsageError(f"{folder} already holds a saved state. Give a new folder.")
+        checkpoint.save_state_dict(target, self.state_dict())
+
+    def load_state(self, folder: str | Path, *, optim: bool = True) -> None:
+        """Reads a `save_state` folder or a run's `step{N}` folder, written by any number of ranks."""
+        saved = saved_shapes(Path(folder))
+        if saved != {name: tuple(parameter.shape) for name, parameter in self._trained.items()}:
+            raise UsageError(f"{folder} was saved from another model, or with other LoRA settings.")
+        state = self.state_dict(optim)
+        checkpoint.load_state_dict(Path(folder, "model_and_optim"), state)
+        self.load_state_dict(state)
+
+
+def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The trained parameters in a checkpoint."""
+    if not (folder / "model_and_optim" / ".metadata").is_file():
+        raise UsageError(f"{folder} is not a whole checkpoint: it has no model_and_optim/.metadata.")
+    entries: dict[str, Any] = checkpoint.get_checkpoint_metadata(folder / "model_and_optim").state_dict_metadata
+    return {key.removeprefix("model."): tuple(entry.size) for key, entry in entries.items() if key.startswith("model.")}

@@ -1,0 +1,83 @@
+"""From an OLMo-core checkpoint to a Hugging Face model or a PEFT adapter, on one process, a tensor at a time."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from olmo_core.distributed.checkpoint import RemoteFileSystemReader
+from safetensors.torch import save_file
+
+from olmo_rl.errors import UsageError
+from olmo_rl.learner.core import saved_shapes
+from olmo_rl.learner.weights import MergedWeights
+from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder
+from olmo_rl.nn.transformer import build_transformer
+from olmo_rl.nn.weights import FolderWeights, save_hf_folder
+
+_SCORE = "lm_head.score.weight"
+
+
+def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge: bool = False) -> None:
+    """Writes the model in a `step{N}` or `save_state` folder. Under LoRA it writes the adapter, unless `merge`."""
+    checkpoint, out = Path(checkpoint), Path(out)
+    saved = saved_shapes(checkpoint)
+    hf_config = load_hf_config(model.name)
+    skeleton = dict(build_transformer(hf_config, model.lora, scalar_head=_SCORE in saved).named_parameters())
+    if saved != {name: tuple(parameter.shape) for name, parameter in skeleton.items() if parameter.requires_grad}:
+        raise UsageError(f"{checkpoint} was not saved from the model '{model.name}' with these LoRA settings.")
+    if out.is_file() or out.resolve() == model_folder(model.name, weights=False).resolve():
+        raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
+    reader = RemoteFileSystemReader(checkpoint / "model_and_optim")
+    base = functools.cache(lambda: FolderWeights(model_folder(model.name)))
+
+    def read(name: str) -> torch.Tensor:
+        if name not in saved:
+            return base().read(hf_name(name, hf_config)).float()
+        state = {f"model.{name}": torch.empty(saved[name])}
+        dcp.load(state, storage_reader=reader, no_dist=True)
+        return state[f"model.{name}"]
+
+    if model.lora is not None and not merge:
+        _write_adapter(model, {hf_name(name, hf_config): read(name) for name in saved}, out)
+        return
+    shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.items()}
+    exported = classifier_config(model) if _SCORE in saved else model.engine_config()
+    save_hf_folder(MergedWeights(shapes, read, hf_config, model.lora), exported, model.name, out)
+
+
+def classifier_config(model: ModelConfig) -> Any:
+    """The config under which `AutoModelForSequenceClassification` reads a scalar head as it was trained."""
+    hf_config = load_hf_config(model.name)
+    hf_config.num_labels = 1
+    hf_config.architectures = [type(hf_config).__name__.removesuffix("Config") + "ForSequenceClassification"]
+    # It scores the last token that is not padding, so the padding that it knows must be the tokenizer's.
+    tokenizer = load_tokenizer(model.name)
+    hf_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    return hf_config
+
+
+def _write_adapter(model: ModelConfig, tensors: dict[str, torch.Tensor], out: Path) -> None:
+    assert model.lora is not None
+    scalar_head = "score.weight" in tensors
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if scalar_head else "CAUSAL_LM",
+        "base_model_name_or_path": hub_name(model.name) or str(model_folder(model.name, weights=False).resolve()),
+        "r": model.lora.rank,
+        "lora_alpha": model.lora.alpha,
+        "target_modules": sorted({name.split(".")[-2] for name in tensors if name.endswith("lora_a")}),
+        "modules_to_save": ["score"] if scalar_head else None,
+    }
+    renamed = {
+        "base_model.model." + name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"): tensor
+        for name, tensor in tensors.items()
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    save_file(renamed, out / "adapter_model.safetensors", {"format": "pt"})
+    load_tokenizer(model.name).save_pretrained(out)
+    (out / "adapter_config.json").write_text(json.dumps(settings, indent=2))
