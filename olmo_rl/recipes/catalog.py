@@ -1,0 +1,43 @@
+"""From a recipe's name or file to its config."""
+
+import pkgutil
+import runpy
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from olmo_rl.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from olmo_rl.run.config import BaseRunConfig
+
+RECIPES = {
+    "tiny": ("laptop:tiny", "A small random model learns a toy task in seconds. No download."),
+    "quickstart": ("laptop:quickstart", "SmolLM2-135M-Instruct learns to answer sums, in minutes on a laptop."),
+}
+"""Each name's function, and what it does."""
+
+
+def load_recipe(recipe: str) -> "BaseRunConfig":
+    """A built-in name, a YAML or JSON config, or a Python file with a function `recipe()` that returns a config."""
+    from olmo_rl.run.config import BaseRunConfig
+    from olmo_rl.run.config_file import read_config
+
+    path = Path(recipe)
+    if recipe.lower() in RECIPES:
+        return pkgutil.resolve_name(f"olmo_rl.recipes.{RECIPES[recipe.lower()][0]}")()
+    if path.suffix.lower() not in (".py", ".json", ".yaml", ".yml"):
+        raise UsageError(
+            f"'{recipe}' is not a built-in recipe or a .yaml, .json or .py file. {suggest(recipe, RECIPES)}"
+        )
+    if not path.is_file():
+        raise UsageError(f"The recipe file {recipe} does not exist.")
+    if path.suffix.lower() != ".py":
+        return read_config(path)
+    sys.path.append(str(path.resolve().parent))
+    # Under its own module name, so that the classes it defines can be found again from config.json.
+    function = runpy.run_path(str(path), run_name=path.stem).get("recipe")
+    config = function() if callable(function) else None
+    if not isinstance(config, BaseRunConfig):
+        raise UsageError(f"{recipe} must define a function `recipe()` that returns a RunConfig.")
+    return config

@@ -1,0 +1,116 @@
+"""The config of a whole run, and how it becomes a Trainer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from olmo_core.config import Config
+from olmo_core.train import Duration, Trainer, TrainerConfig
+from olmo_core.train.callbacks import CheckpointerCallback
+
+from olmo_rl.data.config import PromptDatasetConfig
+from olmo_rl.errors import UsageError
+from olmo_rl.evals.config import EvalConfig
+from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.hub import load_hf_config, load_tokenizer
+from olmo_rl.store.files import check_format
+from olmo_rl.store.folder import LEDGER_FILE, RunFolder
+from olmo_rl.store.rollouts import read_table
+from olmo_rl.train.eval_callback import EvalCallback
+from olmo_rl.train.export_callback import ExportCallback
+from olmo_rl.train.policy_module import PolicyTrainModuleConfig
+from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
+from olmo_rl.train.rollout_loader import check_settings
+
+FORMAT = 1
+
+
+def trainer_config(name: str = "run", steps: int = 100, save_every: int = 50) -> TrainerConfig:
+    """OLMo-core's `TrainerConfig`, with the callbacks that most runs want, saving in `runs/{name}`."""
+    return TrainerConfig(
+        save_folder=f"runs/{name}",
+        max_duration=Duration.steps(steps),
+        callbacks={"checkpointer": CheckpointerCallback(save_interval=save_every), "export": ExportCallback()},
+    )
+
+
+@dataclass(kw_only=True)
+class BaseRunConfig(Config, ABC):
+    format: int = FORMAT
+    """The version of this config's layout."""
+    model: ModelConfig
+    """The model to train."""
+    trainer: TrainerConfig = field(default_factory=trainer_config)
+    """OLMo-core's own: the save folder, the duration, and callbacks such as `checkpointer` and `export`."""
+    threads: int | None = None
+    """Each learner's CPU threads. Rounding depends on it, so a run records its count and resumes with it."""
+
+    def validate(self) -> None:
+        """Checks values only: it reads no file and loads no model."""
+        check_format("The config", self.format, FORMAT)
+        self.model.validate()
+        if self.trainer.max_duration.value < 0:
+            raise UsageError("The number of steps (trainer.max_duration.value) must be 0 or more.")
+        if "://" in self.trainer.save_folder or not self.trainer.save_folder:
+            raise UsageError(f"The save folder must be a path that all ranks share, not '{self.trainer.save_folder}'.")
+        if self.threads is not None and self.threads < 1:
+            raise UsageError("threads must be at least 1.")
+
+    @abstractmethod
+    def build(self) -> Trainer:
+        """Reads and checks all that it can before it loads the model."""
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """What a checkpoint's tensors depend on, by config key."""
+        return {"model.name": self.model.name, "model.lora": self.model.lora}
+
+
+@dataclass(kw_only=True)
+class RunConfig(BaseRunConfig):
+    """A reinforcement-learning run."""
+
+    dataset: PromptDatasetConfig
+    """The prompts to train on."""
+    data_loader: RolloutDataLoaderConfig = field(default_factory=RolloutDataLoaderConfig)
+    """Sampling, engines and rewards."""
+    train_module: PolicyTrainModuleConfig = field(default_factory=PolicyTrainModuleConfig)
+    """The loss, the optimizer and the parallelism."""
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    """Evaluation during training."""
+
+    def validate(self) -> None:
+        super().validate()
+        for section in (self.dataset, self.data_loader, self.train_module, self.eval):
+            section.validate()
+        if self.model.lora is not None and self.train_module.reference.update_every is not None:
+            raise UsageError("Under LoRA the reference is the base model: remove train_module.reference.update_every.")
+        if self.train_module.mini_batches > self.data_loader.prompts_per_step * self.data_loader.samples_per_prompt:
+            raise UsageError("train_module.mini_batches is more than the episodes of a step. Lower it.")
+
+    def fixed_settings(self) -> dict[str, Any]:
+        module = self.train_module
+        return super().fixed_settings() | {
+            "train_module.optim.type": module.optim.registered_name,
+            "train_module.loss.kl_weight above 0": module.loss.kl_weight > 0,
+            "train_module.reference": module.reference,
+        }
+
+    def build(self) -> Trainer:
+        self.validate()
+        load_hf_config(self.model.name)
+        tokenizer = load_tokenizer(self.model.name)
+        dataset = self.dataset.build(tokenizer)
+        self.data_loader.check(dataset)
+        eval_sets = self.eval.build(self.dataset, tokenizer)
+        for prompts in eval_sets.values():
+            self.data_loader.rewards.check(prompts.verifier_rows)
+        folder = RunFolder(self.trainer.save_folder)
+        if steps := folder.checkpoint_steps():
+            header, _ = read_table(folder.checkpoint(steps[-1]) / LEDGER_FILE, columns=[])
+            check_settings(header["settings"], self.data_loader.fixed_settings(dataset))
+
+        module = self.train_module.build(self.model)
+        loader = self.data_loader.build(dataset, dp_process_group=module.dp_process_group)
+        trainer = self.trainer.copy().build(module, loader)
+        trainer.add_callback("olmo_rl_eval", EvalCallback(self.eval, eval_sets))
+        return trainer

@@ -1,0 +1,140 @@
+"""What every train module here does: a `Learner` inside the stock Trainer, with bookkeeping that cannot hang."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+from olmo_core.distributed.checkpoint import load_state_dict, save_state_dict
+from olmo_core.optim import AdamWConfig, OptimConfig, Scheduler
+from olmo_core.train import Trainer
+from olmo_core.train.train_module import EvalBatchSpec, TrainModule
+from torch.distributed.checkpoint.api import CheckpointException
+
+from olmo_rl.distributed.control import ControlGroup
+from olmo_rl.distributed.watchdog import Watchdog
+from olmo_rl.errors import UsageError
+from olmo_rl.learner.config import LearnerConfig
+from olmo_rl.learner.core import Learner, StepResult
+from olmo_rl.store.files import write_error
+from olmo_rl.store.model_record import write_model_record
+from olmo_rl.train.bookkeeping import BookkeepingCallback, set_trainer_options
+from olmo_rl.train.keepalive import KeepaliveCallback
+from olmo_rl.train.run_folder_callback import RunFolderCallback
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class LearnerTrainModuleConfig(LearnerConfig):
+    optim: OptimConfig = field(default_factory=lambda: AdamWConfig(lr=1e-6, weight_decay=0.0))
+    """An OLMo-core optimizer. Adam and AdamW run fused unless `fused` or `foreach` is set."""
+    max_grad_norm: float | None = 1.0
+    """Gradients are scaled down to this norm."""
+    scheduler: Scheduler | None = None
+    """An OLMo-core learning-rate schedule. With none, the rate is constant."""
+    watchdog_seconds: float = 1800.0
+    """The run ends, with every rank's stacks, when one phase takes longer. Waiting for engines does not count."""
+
+    def validate(self) -> None:
+        super().validate()
+        if self.watchdog_seconds <= 0:
+            raise UsageError("train_module.watchdog_seconds must be above 0.")
+
+
+class LearnerTrainModule(TrainModule):
+    """A subclass supplies `train_batch` and `optim_step`. Every rank gets the whole batch, and the learner shards it."""
+
+    def __init__(self, learner: Learner, config: LearnerTrainModuleConfig) -> None:
+        super().__init__()
+        self.learner = learner
+        self.model_config = learner.model_config
+        self.control = ControlGroup()
+        self.watchdog = Watchdog(self.control, config.watchdog_seconds)
+        self.bookkeeping = BookkeepingCallback(self.control, self.watchdog)
+        self._run_folder = RunFolderCallback(self.bookkeeping)
+        self._scheduler = config.scheduler
+        self._attached: Trainer | None = None
+
+    @property
+    def dp_process_group(self) -> dist.ProcessGroup | None:
+        return self.learner.dp_process_group
+
+    def on_attach(self) -> None:
+        self._attached = self.trainer
+        set_trainer_options(self.trainer)
+        self.trainer.add_callback("olmo_rl_keepalive", KeepaliveCallback())
+        self.trainer.add_callback("olmo_rl_bookkeeping", self.bookkeeping)
+        self.trainer.add_callback("olmo_rl_run_folder", self._run_folder)
+
+    def pre_train(self) -> None:
+        self._run_folder.adopt_checkpoints()
+
+    @property
+    def outcome(self) -> Literal["finished", "interrupted", "failed"]:
+        """How the run ended. A task that is solved early counts as finished."""
+        if self.bookkeeping.failure is not None:
+            return "failed"
+        is_complete = self.trainer.global_step >= (self.trainer.max_steps or 0)
+        return "finished" if is_complete or self.bookkeeping.solved or not self.trainer.is_canceled else "interrupted"
+
+    def record_metrics(self, metrics: dict[str, float]) -> None:
+        """For values that are already those of the whole batch. Does nothing without a Trainer."""
+        if self._attached is not None:
+            for name, value in metrics.items():
+                self.record_metric(name, value)
+
+    def update(self) -> StepResult:
+        """One optimizer step at the scheduled rate."""
+        self.watchdog.mark("updating weights")
+        if self._scheduler is not None and self._attached is not None:
+            for group in self.learner.optim.param_groups:
+                self._scheduler.set_lr(group, self._attached)
+        result = self.learner.optim_step()
+        if result.skipped and self.control.rank == 0:
+            culprits = ", ".join(result.culprits) or "none could be singled out"
+            log.warning(f"Skipped an update: its loss or gradient is not finite. Samples responsible: {culprits}.")
+        return result
+
+    def zero_grads(self) -> None:
+        self.learner.zero_grads()
+
+    def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
+        return self.learner.state_dict(optim=optim is not False)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state_dict)
+
+    def save_state_dict_direct(self, folder: Path, *, process_group: Any, thread_count: int | None, **_: Any) -> None:
+        """The checkpointer's hook. `folder` lies in the unfinished checkpoint, which appears whole or not at all."""
+        try:
+            save_state_dict(folder, self.state_dict(), process_group=process_group, thread_count=thread_count)
+        except CheckpointException as error:
+            cause: BaseException = next(iter(error.failures.values()))[0]
+            while not isinstance(cause, OSError) and (earlier := cause.__cause__ or cause.__context__):
+                cause = earlier
+            raise write_error(folder, cause) from error
+        if self.control.rank == 0:
+            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config))
+
+    def load_state_dict_direct(
+        self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any
+    ) -> None:
+        state = self.state_dict(optim=load_optim_state)
+        load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
+        self.load_state_dict(state)
+
+    @property
+    def eval_batch_spec(self) -> EvalBatchSpec:
+        raise UsageError("OLMo-core's evaluator callbacks do not work with this train module. Use olmo_rl's own.")
+
+    def eval_batch(self, batch: dict[str, Any], labels: Any = None) -> Any:
+        return self.eval_batch_spec
+
+    def num_flops_per_token(self, seq_len: int) -> int | None:  # type: ignore[override]
+        return None
+
+    def global_num_flops_in_batch(self, batch: dict[str, Any]) -> int | None:
+        return None

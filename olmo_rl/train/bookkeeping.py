@@ -1,0 +1,129 @@
+"""Keeps the stock Trainer's collectives in step on all ranks, whatever each rank records, skips or is told."""
+
+import logging
+import math
+import signal
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, ClassVar
+
+from olmo_core.io import is_url
+from olmo_core.train import Duration, DurationUnit, ReduceType, StepSkipRange, Trainer
+from olmo_core.train.callbacks import (
+    Callback,
+    CheckpointerCallback,
+    GarbageCollectorCallback,
+    GPUMemoryMonitorCallback,
+    WandBCallback,
+)
+
+from olmo_rl.distributed.control import ControlGroup
+from olmo_rl.distributed.watchdog import Watchdog
+from olmo_rl.errors import RunError, UsageError
+from olmo_rl.train import _upstream
+
+log = logging.getLogger(__name__)
+
+_REDUCERS: dict[ReduceType, Callable[[list[float]], float]] = {
+    ReduceType.mean: fmean,
+    ReduceType.sum: sum,
+    ReduceType.max: max,
+    ReduceType.l2_norm: lambda values: math.hypot(*values),
+}
+
+
+def set_trainer_options(trainer: Trainer) -> None:
+    def require(owner: object, name: str, value: object, reason: str) -> None:
+        if (before := getattr(owner, name)) != value:
+            log.info(f"Set {type(owner).__name__}.{name} from {before} to {value}: {reason}.")
+            setattr(owner, name, value)
+
+    if is_url(trainer.save_folder):
+        raise UsageError(f"trainer.save_folder is a URL ({trainer.save_folder}). Use a folder that all ranks share.")
+    for callback in trainer.callbacks.values():
+        if isinstance(callback, CheckpointerCallback):
+            require(callback, "save_async", False, "its thread records metrics at different times on each rank")
+            require(callback, "pre_train_checkpoint", False, "the model's own folder already holds those weights")
+        elif isinstance(callback, GarbageCollectorCallback):
+            require(callback, "enabled", False, "it turns off the collector that frees finished rollouts")
+        elif isinstance(callback, GPUMemoryMonitorCallback) and trainer.device.type != "cuda":
+            raise UsageError("GPUMemoryMonitorCallback needs a GPU. Remove it from trainer.callbacks.")
+        elif isinstance(callback, WandBCallback) and callback.cancel_check_interval is None:
+            require(callback, "cancel_check_interval", 25, "each check is a request to W&B")
+    require(trainer, "async_bookkeeping", False, "collectives on a second thread fall out of step")
+    require(trainer, "cancel_check_interval", 1, "a preempted job has seconds to save")
+    require(trainer, "metrics_collect_interval", 1, "a step's metrics belong in its checkpoint's past")
+    if trainer.load_path is not None:
+        require(trainer, "load_trainer_state", False, "a new save folder is a new run, from step 0")
+    duration = trainer.max_duration
+    if duration.unit == DurationUnit.epochs and (steps := trainer.data_loader.total_batches) is not None:
+        require(trainer, "max_duration", Duration.steps(duration.value * steps), "the loader may never end an epoch")
+    if trainer.max_duration.unit != DurationUnit.steps:
+        raise UsageError("trainer.max_duration must be in steps or epochs: batches have no fixed number of tokens.")
+
+
+def reduce_by_name(by_rank: list[_upstream.Recorded], own_rank: int) -> dict[int, dict[str, float]]:
+    """Reduces each metric over the ranks that recorded it. One that is not to be reduced keeps this rank's value."""
+    values: dict[tuple[int, str], dict[int, float]] = defaultdict(dict)
+    reduce_types: dict[tuple[int, str], ReduceType | None] = {}
+    for rank, recorded in enumerate(by_rank):
+        for step, metrics in recorded.items():
+            for name, (value, reduce_type) in metrics.items():
+                values[step, name][rank] = value
+                reduce_types.setdefault((step, name), reduce_type)
+    reduced: dict[int, dict[str, float]] = defaultdict(dict)
+    for (step, name), of_rank in values.items():
+        if (reduce_type := reduce_types[step, name]) is None:
+            reduced[step][name] = of_rank.get(own_rank, of_rank[min(of_rank)])
+        else:
+            reduced[step][name] = _REDUCERS[reduce_type](list(of_rank.values()))
+    return reduced
+
+
+@dataclass
+class BookkeepingCallback(Callback):
+    """Exchanges metrics by name, agrees on skipped steps, and tells the watchdog where the run is."""
+
+    priority: ClassVar[int] = -100  # Last, to see what the other callbacks did.
+
+    control: ControlGroup
+    watchdog: Watchdog
+    failure: str | None = None
+    """Raised once the run has saved and closed."""
+    solved: bool = False
+    """The run stopped early because there is nothing left to learn."""
+
+    def post_attach(self) -> None:
+        self._handlers: dict[signal.Signals, Any] = {}
+        _upstream.replace_metric_exchange(self.trainer, self._exchange)
+
+    def _exchange(self, recorded: _upstream.Recorded) -> dict[int, dict[str, float]]:
+        self.watchdog.mark("exchanging metrics")
+        by_rank = self.control.gather(recorded)
+        self.watchdog.mark("logging metrics or saving")
+        return reduce_by_name(by_rank, self.control.rank)
+
+    def hold_signals(self) -> None:
+        """The Trainer gives up its handlers before the final save, which a second signal would then cut short."""
+        self._handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def pre_load_batch(self) -> None:
+        self.watchdog.mark("loading a batch")
+        own = {(skip.start, skip.stop) for skip in self.trainer.steps_to_skip or []}
+        if (agreed := set().union(*self.control.gather(own))) != own:
+            log.warning(f"Skipping the steps that other ranks skip: {sorted(agreed - own)}.")
+            self.trainer.steps_to_skip = [StepSkipRange(*bounds) for bounds in sorted(agreed)]
+
+    def post_train(self) -> None:
+        for callback in self.trainer.callbacks.values():
+            if isinstance(callback, CheckpointerCallback):
+                _upstream.remove_surplus_checkpoints(callback)
+
+    def close(self) -> None:
+        self.watchdog.stop()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.failure is not None:
+            raise RunError(self.failure)

@@ -1,0 +1,64 @@
+"""Evaluation during training: on the training engines, while the learner waits, so on one weight version."""
+
+import time
+from dataclasses import dataclass
+
+from olmo_core.train.callbacks import Callback
+
+from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.errors import UsageError
+from olmo_rl.evals.config import EvalConfig
+from olmo_rl.evals.sampling import evaluate
+from olmo_rl.train import _upstream
+from olmo_rl.train.rollout_loader import RolloutDataLoader
+
+
+@dataclass
+class EvalCallback(Callback):
+    """Evaluates at step 0, every `config.every` steps, and at the end. `sets` is what `config.build` returns."""
+
+    config: EvalConfig
+    sets: dict[str, PromptDataset]
+
+    def post_attach(self) -> None:
+        if not isinstance(loader := self.trainer.data_loader, RolloutDataLoader):
+            raise UsageError("EvalCallback samples from the engines of a RolloutDataLoader, and this Trainer has none.")
+        self._loader = loader
+        for prompts in self.sets.values():
+            loader.config.rewards.check(prompts.verifier_rows)
+            loader.max_length = max(loader.max_length, prompts.max_prompt_tokens + (self.config.max_tokens or 0))
+
+    def pre_train(self) -> None:
+        """Step 0, or an evaluation that the run was interrupted in."""
+        self.post_step()
+        _upstream.flush_metrics(self.trainer)
+
+    def post_step(self) -> None:
+        is_due = self.step % self.config.every == 0 or self.step == self.trainer.max_steps
+        if is_due and self._loader.ended is None:
+            self._evaluate()
+
+    def post_epoch(self) -> None:
+        if self._loader.module.bookkeeping.solved:
+            self._evaluate()
+
+    def _evaluate(self) -> None:
+        if self.sets and not self.trainer.no_evals:
+            self._loader.module.record_metrics(self._loader.wait("evaluating", self._sample_all) or {})
+
+    async def _sample_all(self) -> dict[str, float]:
+        loader, started, metrics = self._loader, time.perf_counter(), {}
+        async with loader.borrow_engines() as (env, engine):
+            for name, prompts in self.sets.items():
+                summary = await evaluate(
+                    prompts,
+                    env,
+                    engine,
+                    sampling=self.config.sampling(loader.sampling),
+                    samples=self.config.samples,
+                    seed=loader.config.seed,
+                    out=loader.folder.evaluation(self.step, name),
+                    version=self.step,
+                )
+                metrics |= {f"eval/{name}/{key}": value for key, value in summary.items() if isinstance(value, float)}
+        return metrics | {"time/evaluation": time.perf_counter() - started}

@@ -1,0 +1,131 @@
+"""What the live and the replaying data loader share: batches of groups, and their record in the run folder."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch.distributed as dist
+from olmo_core.data import DataLoaderBase
+from olmo_core.distributed.utils import get_rank, get_world_size
+from olmo_core.train.callbacks import Callback
+
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.rollouts import StepRollouts, write_groups
+from olmo_rl.store.witness import write_testimony
+from olmo_rl.train.batch_metrics import batch_metrics
+
+if TYPE_CHECKING:
+    from olmo_rl.train.policy_module import PolicyTrainModule
+
+
+class GroupLoader(DataLoaderBase):
+    """One endless epoch, in which every rank gets each whole batch. All ranks call each method together."""
+
+    def __init__(self, episodes_per_step: int, dp_process_group: dist.ProcessGroup | None) -> None:
+        super().__init__(
+            work_dir=".",
+            global_batch_size=episodes_per_step,
+            dp_world_size=get_world_size(dp_process_group),
+            dp_rank=get_rank(dp_process_group),
+        )
+        self.rollouts: StepRollouts | None = None
+        """On rank 0, all about the latest batch."""
+        self.ended: str | None = None
+        """Why there will be no more batches."""
+
+    def attach(self, module: "PolicyTrainModule") -> None:
+        self.module = module
+        self.folder = RunFolder(module.trainer.save_folder)
+
+    @abstractmethod
+    def next_rollouts(self) -> StepRollouts | None:
+        """The next step's rollouts, on rank 0. Sets `ended`, on all ranks, if there are none."""
+
+    def start(self) -> None:
+        """Runs before the first step, with the weights loaded."""
+
+    def step_done(self) -> None:
+        """Runs after each step, before its checkpoint."""
+
+    def save(self, checkpoint: Path) -> None:
+        """Adds the loader's files to a checkpoint."""
+
+    def finish(self) -> None:
+        """Runs after the last step, before the final checkpoint."""
+
+    def close(self) -> None:
+        """Runs on every way out, so it makes no collective."""
+
+    def _iter_batches(self) -> Iterator[dict[str, Any]]:
+        if self._epoch is None or not hasattr(self, "module"):
+            raise RuntimeError("This loader works inside a Trainer whose train module is a PolicyTrainModule.")
+        while True:
+            self.rollouts = rollouts = self.next_rollouts()
+            if self.ended is not None:
+                return
+            batch = rollouts and {"groups": rollouts.trained, "temperature": rollouts.temperature}
+            yield self.module.control.broadcast(batch)
+
+    def reset(self) -> None:
+        """The Trainer calls this when the batches end, and would start another epoch."""
+        super().reset()
+        if self.ended is not None:
+            self.module.trainer.cancel_run(self.ended, no_sync=True)
+
+    def reshuffle(self, epoch: int | None = None, **_: Any) -> None:
+        self._epoch = epoch or 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Nothing is kept in the Trainer's pickled state."""
+
+    def get_mock_batch(self) -> dict[str, Any]:
+        raise NotImplementedError  # The Trainer then skips its dry run: real packs differ in shape from any mock.
+
+    def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
+        return sum(len(g.prompt.tokens) + len(e.completion.tokens) for g in batch["groups"] for e in g.episodes)
+
+
+@dataclass
+class GroupLoaderCallback(Callback):
+    """Drives a `GroupLoader` through the run, and writes each step's rollouts and testimony."""
+
+    priority: ClassVar[int] = 50  # Ahead of the checkpointer: a checkpoint implies the records of its steps.
+
+    loader: GroupLoader
+    module: "PolicyTrainModule"
+
+    def pre_train(self) -> None:
+        self.loader.start()
+
+    def pre_load_batch(self) -> None:
+        self._step_started = time.perf_counter()
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self.module.record_metrics({"time/trainer_waiting_for_data": time.perf_counter() - self._step_started})
+
+    def post_train_batch(self) -> None:
+        self.loader.step_done()
+        testimony = self.module.take_testimony()
+        if (rollouts := self.loader.rollouts) is not None:
+            write_testimony(self.loader.folder.witness(self.step), testimony)
+            write_groups(self.loader.folder.rollouts(self.step), rollouts)
+            seconds = time.perf_counter() - self._step_started
+            self.module.record_metrics(batch_metrics(rollouts) | {"time/total": seconds})
+
+    def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if "checkpoint/save_duration_s" in metrics:
+            metrics["time/saving"] = metrics["checkpoint/save_duration_s"]
+        if "batch/generated_tokens" in metrics:
+            metrics["tokens_per_second"] = metrics["batch/generated_tokens"] / metrics["time/total"]
+
+    def post_train(self) -> None:
+        self.loader.finish()
+
+    def close(self) -> None:
+        self.loader.close()

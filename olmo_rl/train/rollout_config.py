@@ -1,0 +1,106 @@
+"""What is sampled for each step, and how it is scored."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from olmo_core.config import Config
+
+from olmo_rl.engines.config import EngineConfig
+from olmo_rl.errors import UsageError
+from olmo_rl.rewards.config import RewardConfig
+
+if TYPE_CHECKING:
+    from olmo_rl.data.dataset import PromptDataset
+    from olmo_rl.train.rollout_loader import RolloutDataLoader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class RolloutDataLoaderConfig(Config):
+    """Takes the place of a data loader config: its batches are sampled from the policy as it trains."""
+
+    prompts_per_step: int = 8
+    """Groups in a batch."""
+    samples_per_prompt: int = 8
+    """Episodes in a group."""
+    max_tokens: int = 1024
+    """The longest completion."""
+    temperature: float = 1.0
+    """Used by the engines and the learner alike."""
+    top_p: float = 1.0
+    """Below 1, the engines' log-probs are no longer the learner's, which biases the loss."""
+    stop_strings: list[str] = field(default_factory=list)
+    """Texts that end a completion, besides the model's end-of-sequence tokens."""
+    max_staleness: int = 1
+    """How many steps the weights that began a completion may lag those that train on it. 0 is synchronous."""
+    active_sampling: bool = True
+    """Replace groups whose rewards are all equal until the batch is full."""
+    retire_pass_rate: float | None = None
+    """A prompt is not sampled again once at least this share of a group is correct."""
+    max_useless_groups: int | None = None
+    """The run saves and stops after this many discarded groups in a row. By default, 32 batches' worth."""
+    seed: int = 0
+    """Seeds the order of prompts and the sampling."""
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    """The engines that sample."""
+    rewards: RewardConfig = field(default_factory=RewardConfig)
+    """How completions are scored."""
+
+    def validate(self) -> None:
+        self.engine.validate()
+        self.rewards.validate()
+        for name, least in [
+            ("prompts_per_step", 1),
+            ("samples_per_prompt", 2),
+            ("max_tokens", 1),
+            ("max_staleness", 0),
+            ("max_useless_groups", 1),
+            ("seed", 0),
+        ]:
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UsageError(f"data_loader.{name} must be at least {least}, not {value}.")
+        if not 0 < self.temperature < math.inf:
+            raise UsageError("data_loader.temperature must be above 0: the samples of a group have to differ.")
+        for name in ("top_p", "retire_pass_rate"):
+            if (value := getattr(self, name)) is not None and not 0 < value <= 1:
+                raise UsageError(f"data_loader.{name} must be above 0 and at most 1, not {value}.")
+        if self.rewards.overlong_tokens > self.max_tokens:
+            raise UsageError("data_loader.rewards.overlong_tokens must not exceed data_loader.max_tokens.")
+        if "" in self.stop_strings:
+            raise UsageError("data_loader.stop_strings has an empty string, which would end every completion.")
+
+    def check(self, dataset: "PromptDataset") -> None:
+        """Everything that can be found wrong without a model."""
+        self.validate()
+        self.engine.check_installed()
+        self.rewards.check(dataset.verifier_rows)
+
+    def fixed_settings(self, dataset: "PromptDataset") -> dict[str, Any]:
+        """What pending rollouts and the prompt cursor depend on, by config key."""
+        names = (
+            "prompts_per_step",
+            "samples_per_prompt",
+            "max_tokens",
+            "temperature",
+            "top_p",
+            "max_staleness",
+            "seed",
+        )
+        return {"dataset": dataset.fingerprint} | {f"data_loader.{name}": getattr(self, name) for name in names}
+
+    def build(
+        self, dataset: "PromptDataset", *, dp_process_group: dist.ProcessGroup | None = None
+    ) -> "RolloutDataLoader":
+        from olmo_rl.train.rollout_loader import RolloutDataLoader
+
+        self.check(dataset)
+        if self.top_p < 1:
+            log.warning(
+                f"data_loader.top_p is {self.top_p}: the engines' log-probs are among the kept tokens and the "
+                "learner's over all, so their ratio is below 1 even on-policy. Set it to 1 for an unbiased loss."
+            )
+        return RolloutDataLoader(self, dataset, dp_process_group)

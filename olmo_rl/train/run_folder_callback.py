@@ -1,0 +1,55 @@
+"""The start and the end of a run in its folder, and `metrics.jsonl` in between."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from olmo_core.train.callbacks import Callback, CheckpointerCallback
+
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.metrics import MetricsWriter
+from olmo_rl.train import _upstream
+from olmo_rl.train.bookkeeping import BookkeepingCallback
+
+
+@dataclass
+class RunFolderCallback(Callback):
+    priority: ClassVar[int] = 100  # First, so that the others find the folder in order and the watchdog awake.
+
+    bookkeeping: BookkeepingCallback
+
+    def post_attach(self) -> None:
+        self._folder = RunFolder(self.trainer.save_folder)
+        self._lock = self._folder.lock() if self.bookkeeping.control.rank == 0 else None
+        self._metrics: MetricsWriter | None = None
+
+    def pre_train(self) -> None:
+        self.bookkeeping.watchdog.start()
+        if self.bookkeeping.control.rank == 0:
+            self._folder.roll_back(self.step)
+            self._metrics = MetricsWriter(self._folder.metrics, self.step)
+        self._saved_steps = self.bookkeeping.control.broadcast(self._folder.checkpoint_steps())
+
+    def adopt_checkpoints(self) -> None:
+        """Called after the checkpointer's own `pre_train`, which finds the ephemeral ones."""
+        paths = [str(self._folder.checkpoint(step)) for step in self._saved_steps]
+        for callback in self.trainer.callbacks.values():
+            if isinstance(callback, CheckpointerCallback):
+                _upstream.adopt_checkpoints(callback, paths, max(self._saved_steps, default=-1))
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if self._metrics is not None:
+            self._metrics.write(step, metrics)
+
+    def post_train_batch(self) -> None:
+        self.bookkeeping.watchdog.mark("running callbacks after a step")
+
+    def post_train(self) -> None:
+        self.bookkeeping.hold_signals()
+
+    def on_error(self, exc: BaseException) -> None:
+        # A rank that fails only because its peer did ends with the peer's cause.
+        self.bookkeeping.failure = self.bookkeeping.watchdog.report(exc)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
