@@ -1,0 +1,133 @@
+"""One field of a record: finding it by any of its names, and reading it as messages or as a reference answer."""
+
+import ast
+import functools
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from olmo_rl.data.files import Record, column_key
+from olmo_rl.errors import UsageError
+
+Messages = tuple[Mapping[str, str], ...]
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+# "2e-1" may be algebra, so an exponent counts only as spreadsheets and programs write it.
+_NUMBER = re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(E[+-]?\d{1,3}|e[+-]\d{2,3})?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,\d+|\d{1,3}(\.\d{3}){2,}|\d{1,3}(\s\d{3})+)")
+_PLACEHOLDER = re.compile(r"(?i)nan|null|#?n/a|#[a-z/0]+[!?]")
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: "-", 0xA0: " ", 0x202F: " "}
+
+
+@functools.lru_cache(maxsize=64)
+def _by_key(names: tuple[str, ...]) -> dict[str, str]:
+    return {column_key(name): name for name in reversed(names)}
+
+
+def find(record: Record, keys: Sequence[str]) -> tuple[str | None, Any]:
+    """The first of these columns that the record has, and its value. A dot reaches into an object."""
+    names = _by_key(tuple(record.fields))
+    for key in keys:
+        if key in names:
+            return key, record.fields[names[key]]
+        outer, dot, inner = key.partition(".")
+        if dot and outer in names and isinstance(nested := structured(record.fields[names[outer]]), Mapping):
+            found, value = find(Record(record.where, dict(nested)), [inner])
+            if found:
+                return key, value
+    return None, None
+
+
+def require(record: Record, keys: Sequence[str], what: str, fix: str = "") -> tuple[str, Any]:
+    key, value = find(record, keys)
+    if key is None:
+        raise UsageError(
+            f"{record.where}: no {what}. Looked for a column named {', '.join(keys)}; "
+            f"the row has {', '.join(f'{name!r:.40}' for name in list(record.fields)[:20]) or 'none'}.{fix}"
+        )
+    return key, value
+
+
+def structured(value: Any) -> Any:
+    """A list or an object that a table's cell holds as JSON, or as Python prints it. Other values are unchanged."""
+    if isinstance(value, str) and re.match(r"""\s*(\[\s*[{"']|\{\s*["'])""", value):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_messages(where: str, column: str, value: Any, role: str = "user") -> Messages:
+    """A conversation, from a list of messages or from the text of one message in this role."""
+    parsed = structured(value)
+    if not (isinstance(parsed, list | tuple) and parsed and all(isinstance(item, Mapping) for item in parsed)):
+        if is_blank(value):
+            raise UsageError(f"{where}: '{column}' is empty. Fill it in, or remove the row.")
+        if not isinstance(value, str) or re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", value):
+            raise UsageError(f"{where}: '{column}' must be text or a list of messages, but it is {value!r:.60}.")
+        return ({"role": role, "content": _text(where, value.strip())},)
+    messages = []
+    for message in parsed:
+        speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+        if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
+            content = "".join(str(part["text"]) for part in content)
+        if not isinstance(speaker, str) or not isinstance(content, str):
+            raise UsageError(f"{where}: each message needs a 'role' and a text 'content', unlike {message!r:.80}.")
+        speaker = speaker.strip().lower()
+        messages.append({"role": _ROLES.get(speaker, speaker), "content": _text(where, content)})
+    return tuple(messages)
+
+
+def _text(where: str, text: str) -> str:
+    if text.isascii():
+        return text
+    if half := re.search("[\ud800-\udfff]", text):
+        raise UsageError(f"{where}: the text holds half a character, {ascii(half[0])}. Remove it.")
+    return unicodedata.normalize("NFC", text)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and not math.isfinite(value))
+
+
+def as_answer(record: Record, value: Any, *, numeric: bool) -> str:
+    """A reference answer as text. If `numeric`, every spelling of a number gives the same text."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if is_blank(value):
+        raise UsageError(f"{record.where}: the answer is missing ({value!r}). Fill it in, or remove the row.")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal):
+        return _plain(Decimal(str(value)))
+    if not isinstance(value, str):
+        raise UsageError(f"{record.where}: the answer must be one text or number, but it is {value!r:.60}.")
+    text = _text(record.where, value).strip()
+    if not numeric:
+        return text
+    if re.search(r"(^|\s)####", text):  # GSM8K: a worked solution, then the answer
+        text = text.rpartition("####")[2]
+    text = text.translate(_FULL_WIDTH).strip()
+    if not text or _PLACEHOLDER.fullmatch(text):
+        raise UsageError(f"{record.where}: the answer is missing ({value!r:.60}). Fill it in, or remove the row.")
+    if re.search("[\x08\x0c]|\t(ext|imes|frac|heta|an)|\right", text):
+        raise UsageError(f"{record.where}: the answer {text!r:.60} has lost a backslash. In JSON, write \\\\frac.")
+    if record.decimal_comma and _DECIMAL_COMMA.fullmatch(text):
+        raise UsageError(
+            f"{record.where}: in a file with semicolons, the answer {text!r} is ambiguous. Write a number with a "
+            "decimal point and no thousands marks (1234.5), and a list with spaces (2, 5)."
+        )
+    return _plain(Decimal(text.replace(",", ""))) if _NUMBER.fullmatch(text) else text
+
+
+def _plain(number: Decimal) -> str:
+    text = f"{number:f}"
+    return "0" if not number else text.rstrip("0").rstrip(".") if "." in text else text

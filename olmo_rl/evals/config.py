@@ -1,0 +1,62 @@
+"""What a run evaluates on, and how often."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from olmo_core.config import Config
+
+from olmo_rl.data.config import PromptDatasetConfig, SourceConfig, as_source
+from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.engines.protocol import Sampling
+from olmo_rl.errors import UsageError
+
+
+@dataclass
+class EvalConfig(Config):
+    """Evaluation during training: at step 0, every so many steps, and at the end."""
+
+    sets: dict[str, str | SourceConfig] = field(default_factory=dict)
+    """The benchmarks, by the names that their metrics and folders get. With none, nothing is evaluated."""
+    every: int = 100
+    """Steps between evaluations."""
+    samples: int = 1
+    """Completions for each problem."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    """Draws only from the likeliest tokens that make up this much probability."""
+    max_tokens: int | None = None
+    """The longest completion. By default, as in training."""
+    verifier: str | list[str] | None = None
+    """The verifier, or several, of every set that sets none itself, in place of what the rows name."""
+
+    def validate(self) -> None:
+        for name, source in self.sets.items():
+            if not re.fullmatch(r"\w[\w.-]*", str(name)):
+                raise UsageError(
+                    f"The evaluation set {name!r} names a folder: use only letters, digits, '_', '.', '-'."
+                )
+            as_source(source).validate()
+        for name in ("every", "samples", "max_tokens"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UsageError(f"The evaluation's {name} must be at least 1, not {value}.")
+        if not 0 <= self.temperature < math.inf:
+            raise UsageError(f"The evaluation's temperature must be 0 or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise UsageError(f"The evaluation's top_p must be above 0 and at most 1, not {self.top_p}.")
+
+    def build(self, data: PromptDatasetConfig, tokenizer: Any) -> dict[str, PromptDataset]:
+        """The sets, with the template, system prompt and prompt limit of the training data."""
+        self.validate()
+        return {
+            str(name): data.replace(sources=[source], verifier=self.verifier).build(tokenizer, evaluation=True)
+            for name, source in self.sets.items()
+        }
+
+    def sampling(self, training: Sampling) -> Sampling:
+        """How to sample: it ends a completion as training does."""
+        max_tokens = self.max_tokens or training.max_tokens
+        return dataclasses.replace(training, max_tokens=max_tokens, temperature=self.temperature, top_p=self.top_p)

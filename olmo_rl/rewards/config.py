@@ -1,0 +1,102 @@
+"""How a completion is rewarded."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from olmo_core.config import Config
+
+from olmo_rl.errors import UsageError
+from olmo_rl.rewards.scorer import BatchScorer, Scorer
+from olmo_rl.rewards.verifiers import import_path, resolve
+
+
+@dataclass
+class VerifierConfig(Config):
+    """What a verifier's name stands for."""
+
+    function: str | None = None
+    """A function or class as "module:name" or "file.py:name", an entry point, or a built-in verifier. By default, the
+    built-in verifier or entry point with this verifier's own name."""
+    model: str | None = None
+    """Or else a reward model: a folder or hub name that `AutoModelForSequenceClassification` loads."""
+    weight: float = 1.0
+    """Multiplies its score in the sum over a row's verifiers."""
+    device: str = "cpu"
+    """Where a reward model runs, such as "cuda:7"."""
+
+
+@dataclass
+class RewardConfig(Config):
+    """The reward: `scale` times the weighted sum of the row's verifiers, plus the format reward, less penalties."""
+
+    scale: float = 1.0
+    """Multiplies the verifiers' scores, so it is the reward for a right answer."""
+    verifiers: dict[str, str | VerifierConfig] = field(default_factory=dict)
+    """Names that rows may use besides "math", "gsm8k", "exact" and "format". A string stands for its `function`."""
+    require_format: bool = False
+    """Gives no reward unless </think> is followed by an <answer> element."""
+    format_reward: float = 0.0
+    """Added, unscaled, when </think> is followed by an <answer> element."""
+    mask_truncated: bool = False
+    """Leaves completions that reach the token limit out of the loss."""
+    truncated_reward: float | None = None
+    """The reward of a completion that reaches the token limit, which is then never correct. By default it is graded."""
+    overlong_tokens: int = 0
+    """DAPO's soft length penalty rises from 0 over this many tokens before the limit. 0 turns it off."""
+    overlong_penalty: float = 1.0
+    """What that penalty subtracts at the limit, unscaled."""
+    workers: int | None = None
+    """The most verifier processes. By default half the cores, from 2 to 16."""
+    timeout: float = 5.0
+    """Seconds for the verifiers of one sample."""
+    memory_mb: int = 2048
+    """Memory for a verifier process, beyond what loading the verifiers takes."""
+
+    def _definitions(self) -> dict[str, VerifierConfig]:
+        return {
+            str(name).lower(): VerifierConfig(value) if isinstance(value, str) else value
+            for name, value in self.verifiers.items()
+        }
+
+    def validate(self) -> None:
+        for name, least in (("workers", 1), ("timeout", 0.01), ("memory_mb", 256), ("overlong_tokens", 0)):
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+                raise UsageError(f"The reward's {name} must be at least {least}, not {value}.")
+        for name in ("scale", "format_reward", "truncated_reward", "overlong_penalty"):
+            if not math.isfinite(getattr(self, name) or 0):
+                raise UsageError(f"The reward's {name} must be a finite number, not {getattr(self, name)}.")
+        for name, verifier in self._definitions().items():
+            if not math.isfinite(verifier.weight):
+                raise UsageError(f"The weight of the verifier '{name}' must be a finite number, not {verifier.weight}.")
+            if verifier.model and verifier.function:
+                raise UsageError(f"The verifier '{name}' has both a function and a model. Give one.")
+            file = "" if verifier.model else import_path(verifier.function or name).rpartition(":")[0]
+            if file.endswith(".py") and not os.path.isfile(os.path.expanduser(file)):
+                raise UsageError(f"The verifier '{name}' needs {file}, but there is no such file.")
+
+    def check(self, verifier_names: Iterable[str]) -> None:
+        """Refuses an unknown name. Given a dataset's `verifier_rows`, the message names the row."""
+        self.validate()
+        for name in verifier_names:
+            resolve(name, self._definitions(), verifier_names[name] if isinstance(verifier_names, Mapping) else "")
+
+    def build(self, max_tokens: int) -> Scorer:
+        self.validate()
+        if self.overlong_tokens > max_tokens:
+            raise UsageError(f"overlong_tokens ({self.overlong_tokens}) must not exceed max_tokens ({max_tokens}).")
+        definitions = self._definitions()
+        models: dict[str, BatchScorer] = {}
+        for name, verifier in definitions.items():
+            if verifier.model:
+                from olmo_rl.rewards.model import RewardModel
+
+                models[name] = RewardModel(verifier.model, verifier.device)
+        return Scorer(
+            functions={name: verifier.function or name for name, verifier in definitions.items() if name not in models},
+            models=models,
+            weights={name: verifier.weight for name, verifier in definitions.items()},
+            max_tokens=max_tokens,
+            **self.as_dict(exclude=["verifiers"]),
+        )

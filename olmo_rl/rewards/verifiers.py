@@ -1,0 +1,122 @@
+"""The built-in verifiers, and finding a user's own by name."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
+from typing import Any
+
+from olmo_rl.data.imports import is_import_path, load_object
+from olmo_rl.errors import UsageError, suggest
+from olmo_rl.rewards import answers
+
+ENTRY_POINT_GROUP = "olmo_rl.verifiers"
+
+untimed: Callable[[], AbstractContextManager[None]] = nullcontext
+"""A worker replaces this, to stop its sample's clock during a slow import."""
+
+
+@functools.cache
+def _symbolic() -> Any:
+    with untimed():
+        from olmo_rl.rewards import symbolic
+
+        symbolic.warm_up()
+    return symbolic
+
+
+def same_value(answer: str, reference: str) -> bool:
+    """Plain numbers, words and equal spellings are settled here, without importing math-verify."""
+    if answer == reference or max(len(answer), len(reference)) > answers.MAX_ANSWER_SIZE:
+        return answer == reference
+    if all(text.isascii() and text.isdigit() for text in (answer, reference)):
+        return int(answer) == int(reference)
+    answer, reference = answers.tidy(answer), answers.tidy(reference)
+    given, wanted = (answers.plain_number(text.removesuffix("\\%").strip()) for text in (answer, reference))
+    if given is not None and wanted is not None:
+        # 35% is 35, with its mark ignored, and it is 0.35.
+        scale = Fraction(100) ** (reference.endswith("%") - answer.endswith("%"))
+        # A reference with this many digits went through a float, which cannot hold 1/3.
+        rounded = "." in reference and len(reference.replace(".", "").lstrip("-0")) >= 15
+        return wanted in (given, given * scale) or (rounded and abs(given - wanted) <= abs(wanted) / 10**14)
+    spelt, spelt_reference = answers.spelling(answer), answers.spelling(reference)
+    if not spelt or spelt == spelt_reference:
+        return bool(spelt)
+    if re.fullmatch(r"[^\W\d_]{4,}", spelt_reference) and spelt.isalpha():  # as a product, "east" would equal "seat"
+        return False
+    return _symbolic().equivalent(answer, reference)
+
+
+def math(completion: str, ground_truth: Any) -> bool:
+    """The last box, or else the last "Answer:" line, has the reference's value."""
+    answer, reference = answers.final_answer(completion), str(ground_truth)
+    if "\\boxed" in reference:  # a worked solution
+        reference = answers.final_answer(reference) or reference
+    return answer is not None and same_value(answer, reference)
+
+
+def gsm8k(completion: str, ground_truth: Any) -> bool:
+    """The last number is the reference."""
+    reference = answers.plain_number(answers.tidy(str(ground_truth).rpartition("####")[2]).removesuffix("\\%"))
+    if reference is None:
+        raise ValueError(f"The gsm8k verifier compares numbers, but the reference is {ground_truth!r}.")
+    return answers.plain_number(answers.last_number(completion) or "") == reference
+
+
+def exact(completion: str, ground_truth: Any) -> bool:
+    """The completion, or its marked final answer, is the reference but for white space at its ends."""
+    return str(ground_truth).strip() in (answers.conclusion(completion)[0].strip(), answers.final_answer(completion))
+
+
+def think_format(completion: str, ground_truth: Any) -> bool:
+    """</think> is followed, after white space only, by a closed <answer> element."""
+    return answers.answer_element(completion) is not None
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {"math": math, "gsm8k": gsm8k, "exact": exact, "format": think_format}
+
+
+def resolve(name: str, defined: Collection[str] = (), where: str = "") -> str:
+    """The verifier that a row's name stands for: itself, or the one that begins it, as "math" does "math_aime_2025"."""
+    known = {*BUILT_IN, *defined}
+    starts = [option for option in known if re.match(re.escape(option) + r"($|[_/ -])", name.lower())]
+    if starts:
+        return max(starts, key=len)
+    raise UsageError(
+        f"{where and where + ': '}there is no verifier '{name}'. {suggest(name, known)} Set `verifier` (--verifier) to "
+        "use another for all rows, or define this name under the reward's `verifiers` (--define NAME=file.py:function)."
+    )
+
+
+def import_path(implementation: str) -> str:
+    """Where a verifier's code is, given that or the name of an installed entry point. Imports none of it."""
+    if implementation in BUILT_IN or is_import_path(implementation):
+        return implementation
+    from importlib.metadata import entry_points
+
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if implementation not in installed:
+        raise UsageError(
+            f"The verifier '{implementation}' is not module:function, file.py:function, a built-in one or an entry "
+            f"point in the group {ENTRY_POINT_GROUP}. {suggest(implementation, [*BUILT_IN, *installed])}"
+        )
+    return installed[implementation]
+
+
+def load(implementation: str) -> tuple[Callable[..., Any], set[str]]:
+    """A verifier, and which of the optional arguments it asks for. A class is instantiated with no arguments."""
+    function = BUILT_IN.get(implementation) or load_object(import_path(implementation))
+    function = function() if inspect.isclass(function) else function
+    try:
+        signature = inspect.signature(function)
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+        extras = {name for name in ("truncated", "messages") if takes_any or name in signature.parameters}
+        signature.bind("", "", **dict.fromkeys(extras))
+    except TypeError as error:
+        raise UsageError(
+            f"The verifier {implementation} must take (completion, ground_truth) and, if it wants them, `truncated` "
+            f"and `messages`: {error}."
+        ) from None
+    return function, extras
