@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from olmo_rl.errors import RunError
 from olmo_rl.types import Weights
 
 Bucket = list[tuple[str, torch.Tensor]]
@@ -15,15 +16,25 @@ _TICK_SECONDS = 0.05
 
 
 def buckets(weights: Weights, dtype: torch.dtype | None = None) -> Iterator[Bucket]:
-    """Runs of contiguous tensors. Each ends with the tensor that takes it to `BUCKET_ELEMENTS`."""
+    """Runs of contiguous tensors. Each ends with the tensor that takes it to `BUCKET_ELEMENTS`.
+
+    Raises RunError at the end unless the tensors were those that `weights.shapes` announced.
+    """
     bucket: Bucket = []
     elements = 0
+    due = {name: tuple(shape) for name, shape in weights.shapes.items()}
+    problems = []
     for name, tensor in weights.tensors():
+        if due.pop(name, None) != tuple(tensor.shape):
+            problems.append(f"{name} came twice, or unannounced, or in another shape")
+            continue
         bucket.append((name, tensor.detach().to(dtype or tensor.dtype).contiguous()))
         elements += tensor.numel()
         if elements >= BUCKET_ELEMENTS:
             yield bucket
             bucket, elements = [], 0
+    if problems := problems + [f"{name} is missing" for name in due]:
+        raise RunError(f"The new weights are not whole: {'; '.join(problems[:3])}.")
     if bucket:
         yield bucket
 

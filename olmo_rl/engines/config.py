@@ -80,32 +80,8 @@ class EngineConfig(Config):
 
     def build(self, hf_config: "PretrainedConfig", tokenizer_folder: Path, *, max_length: int) -> EnginePool:
         """Cheap: the work is in `await pool.start()`. `max_length` bounds prompt and completion together."""
-        import torch
-
-        from olmo_rl.engines.embedded.engine import TorchEngine
-        from olmo_rl.nn.precision import compute_dtype
+        from olmo_rl.engines.layout import build_pool
 
         self.validate()
         self.check_installed()
-        if not self.in_process:
-            raise UsageError("Only one torch engine can run for now.")
-        dtype = compute_dtype(self.precision)
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-        def make() -> TorchEngine:
-            return TorchEngine(
-                hf_config,
-                tokenizer_folder,
-                dtype=dtype,
-                device=device,
-                max_sequences=self.max_sequences,
-                threads=self.threads,
-            )
-
-        return EnginePool(
-            [make],
-            takes_turns=self.take_turns is not False,
-            deterministic=True,
-            stall_seconds=self.stall_seconds,
-            max_restarts=self.max_restarts,
-        )
+        return build_pool(self, hf_config, Path(tokenizer_folder), max_length)

@@ -1,0 +1,95 @@
+"""The process that is Ray's driver. It holds a placement group for each engine, and starts processes in them."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from olmo_rl.engines.ray.node import start_node
+from olmo_rl.engines.remote.wire import launch_here, serve
+from olmo_rl.errors import RunError, UsageError
+
+WAIT_SECONDS = 60.0
+
+
+class Launcher:
+    """An actor that holds one engine's GPUs. Its child inherits them through CUDA_VISIBLE_DEVICES."""
+
+    async def run(self, module: str, variables: Mapping[str, str]) -> int:
+        home = {"HOME": os.environ["OLMO_RL_HOME"]} if "OLMO_RL_HOME" in os.environ else {}
+        self._process = asyncio.create_task(launch_here(module, {**home, **variables}))
+        return await self._process
+
+    async def stop(self) -> None:
+        self._process.cancel()
+        await asyncio.wait([self._process])
+
+
+class Placer:
+    def __init__(self) -> None:
+        self._actors: dict[int, Any] = {}
+
+    async def start(self, address: str | None, local_gpus: int, count: int, gpus_each: int) -> None:
+        if address is None:
+            address = start_node("127.0.0.1", 0, head=True, gpus=local_gpus).address
+        try:
+            ray.init(address, logging_level="ERROR")
+        except Exception as error:
+            raise UsageError(
+                f"Ray at {address} did not accept us: {error}\nThis machine must be a node of that cluster, "
+                "and RAY_AUTH_TOKEN must be the cluster's token."
+            ) from None
+        self._gpus_each = gpus_each
+        # Engines reserve no CPUs, which they share with the learners. Ray refuses an empty bundle.
+        bundle = {"GPU": gpus_each} if gpus_each else {"memory": 1}
+        if gpus_each:
+            check_room([node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]], count, gpus_each)
+            if (free := ray.available_resources().get("GPU", 0)) < count * gpus_each:
+                raise UsageError(
+                    f"The engines need {count * gpus_each} GPUs, but other jobs leave only {free:g} of Ray's free."
+                )
+        self._groups = [ray.util.placement_group([bundle]) for _ in range(count)]
+        if not all(group.wait(WAIT_SECONDS) for group in self._groups):
+            raise UsageError(
+                f"Other jobs leave Ray no room for {count} engines, each with {gpus_each} GPUs on one node."
+            )
+
+    async def run(self, index: int, module: str, variables: Mapping[str, str]) -> int:
+        group = self._groups[index]
+        if not await asyncio.to_thread(group.wait, WAIT_SECONDS):
+            raise RunError("its node has left the Ray cluster, and no other has room.")
+        actor = self._actors[index] = (
+            ray.remote(Launcher)
+            .options(num_cpus=0, num_gpus=self._gpus_each, scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+            .remote()
+        )
+        try:
+            return await actor.run.remote(module, variables)
+        except ray.exceptions.RayError as error:
+            raise RunError(str(error)) from None
+
+    async def stop(self, index: int) -> None:
+        if actor := self._actors.pop(index, None):
+            # If the actor is frozen, killing it ends its child too, only not before we return.
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+                await asyncio.wait_for(actor.stop.remote(), 5)
+            ray.kill(actor)
+
+
+def check_room(gpus_by_node: list[float], count: int, gpus_each: int) -> None:
+    """An engine's GPUs must all be on one node."""
+    room = sum(int(gpus) // gpus_each for gpus in gpus_by_node)
+    if room < count:
+        have = ", ".join(f"{gpus:g}" for gpus in sorted(gpus_by_node, reverse=True))
+        raise UsageError(
+            f"Ray has room for {room} of the {count} engines: each needs {gpus_each} GPUs on one node, and its nodes "
+            f"have {have}. Add GPUs, or lower engine.count or engine.tensor_parallel."
+        )
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(Placer()))

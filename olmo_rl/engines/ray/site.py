@@ -1,0 +1,81 @@
+"""The learner's handle on Ray. Ray runs in a process apart, so it cannot touch the learner's signals, or end it."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from olmo_rl.engines.ray.node import address_towards, is_listening, is_loopback, ray_environment, split_address
+from olmo_rl.engines.remote.wire import Peer, launch_here
+from olmo_rl.errors import RunError, UsageError
+
+START_SECONDS = 300.0
+STOP_SECONDS = 10.0
+
+
+class RaySite:
+    """An asynchronous context manager that reserves room for `count` engines, each with `gpus_each` GPUs.
+
+    With no `cluster` address, it starts a Ray of its own on loopback, which has `local_gpus`.
+    """
+
+    def __init__(self, cluster: str | None, *, count: int, gpus_each: int, local_gpus: Sequence[str] = ()) -> None:
+        self.address = "127.0.0.1"
+        """Where the engines reach this machine."""
+        self._head = split_address(cluster) if cluster else None
+        self._request = (len(local_gpus), count, gpus_each)
+        self._placer = Peer("Ray's driver")
+        if self._head is None:
+            self._variables = ray_environment(self.address, secrets.token_hex(32))
+            self._variables["CUDA_VISIBLE_DEVICES"] = ",".join(local_gpus)
+            return
+        host, port = self._head
+        self._variables = ray_environment(host, None)
+        if "RAY_AUTH_MODE" not in os.environ and (_has_token() or not is_loopback(host)):
+            if not _has_token():
+                raise UsageError(f"Set RAY_AUTH_TOKEN to the token of the Ray cluster at {cluster}.")
+            self._variables["RAY_AUTH_MODE"] = "token"
+        self.address = address_towards(host, port)
+
+    async def __aenter__(self) -> Self:
+        cluster = "{}:{}".format(*self._head) if self._head else None
+        if self._head and not await asyncio.to_thread(is_listening, *self._head):
+            raise UsageError(
+                f"No Ray cluster answers at {cluster}. Start it, or unset engine.ray_address and RAY_ADDRESS."
+            )
+        timer = asyncio.get_running_loop().call_later(START_SECONDS, self._placer.fail, "did not start in time.")
+        try:
+            await self._placer.start(
+                "olmo_rl.engines.ray.placer",
+                lambda module, variables: launch_here(module, {**self._variables, **variables}),
+                "127.0.0.1",
+            )
+            await self._placer.call("start", cluster, *self._request)
+        except BaseException:
+            await self._placer.close()
+            raise
+        finally:
+            timer.cancel()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._placer.close()
+
+    async def launch(self, index: int, module: str, variables: Mapping[str, str]) -> int:
+        """With `index` bound, the `Launch` of one engine."""
+        try:
+            return await self._placer.call("run", index, module, dict(variables))
+        finally:
+            with contextlib.suppress(RunError, TimeoutError):
+                await asyncio.wait_for(self._placer.call("stop", index), STOP_SECONDS)
+
+
+def _has_token() -> bool:
+    """In any of the places where Ray looks."""
+    return (
+        any(map(os.environ.get, ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")))
+        or (Path.home() / ".ray/auth_token").exists()
+    )

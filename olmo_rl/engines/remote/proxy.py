@@ -1,0 +1,190 @@
+"""An `Engine` that stands for one in another process, on this machine or wherever Ray put it."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import itertools
+import logging
+import threading
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from olmo_rl.distributed.buckets import buckets
+from olmo_rl.distributed.transport import GlooSender, Sender, checksums
+from olmo_rl.engines.checks import check_request, check_weights
+from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.remote.wire import Launch, Peer
+from olmo_rl.engines.vllm.senders import IpcSender, NcclSender
+from olmo_rl.errors import RunError, UsageError
+from olmo_rl.types import Completion, Weights
+
+log = logging.getLogger(__name__)
+
+NEWS_SECONDS = 1.0
+START_SECONDS = 1800.0
+"""Generous, since vLLM may compile the model."""
+
+
+@dataclass(slots=True)
+class _Sample:
+    """Our copy of a completion under way, which outlives the engine."""
+
+    tokens: "array[int]"
+    logprobs: "array[float]"
+    versions: "array[int]"
+    finish: Any
+
+    def completion(self) -> Completion:
+        return Completion(tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), self.finish)
+
+
+class RemoteEngine:
+    """Once its process has gone, `partials` gives the last known tokens, and other calls raise RunError."""
+
+    def __init__(self, name: str, spec: EngineSpec, launch: Launch, address: str, gpu: int | None = None) -> None:
+        """The process reaches us at `address`. `gpu` is the learner's."""
+        self._spec, self._launch, self._address, self._gpu = spec, launch, address, gpu
+        self._peer = Peer(name)
+        self._sender: Sender | None = None
+        self._follower: asyncio.Task[None] | None = None
+        # Ids may be used again at once; keys never are, so late news cannot reach the wrong request.
+        self._numbers = itertools.count()
+        self._keys: dict[str, str] = {}
+        self._samples: dict[str, list[_Sample]] = {}
+        self._news_lock = asyncio.Lock()
+        self.pid: int | None = None
+
+    async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        timer = self._loop.call_later(START_SECONDS, self._peer.fail, f"did not start in {START_SECONDS:g} s.")
+        try:
+            self._free_gpu()
+            await self._peer.start("olmo_rl.engines.remote.host", self._launch, self._address)
+            machine, self.pid = await self._peer.call("start", self._spec)
+            self._sender = sender = self._make_sender()
+            await asyncio.gather(self._peer.call("connect", sender.init_info), _on_daemon_thread(sender.connect))
+        except BaseException:
+            await self.close()
+            raise
+        finally:
+            timer.cancel()
+        self._follower = asyncio.create_task(self._follow())
+        log.info("%s is process %d on %s", self._peer.name, self.pid, machine)
+
+    async def generate(self, request: Request) -> tuple[Completion, ...]:
+        check_request(request, vocab_size=self._spec.hf_config.vocab_size, max_length=self._spec.max_length)
+        if request.id in self._keys:
+            raise UsageError(f"Request '{request.id}' is already running: give each request its own id.")
+        key = self._keys[request.id] = f"{request.id}#{next(self._numbers)}"
+        self._samples[key] = [
+            _Sample(array("q", part.tokens), array("d", part.logprobs), array("q", part.versions), part.finish)
+            for part in request.partial or [Completion()] * len(request.seeds)
+        ]
+        try:
+            return await self._peer.call("generate", request, key)
+        finally:
+            if not self._peer.failure:
+                del self._keys[request.id], self._samples[key]
+
+    async def partials(self) -> dict[str, tuple[Completion, ...]]:
+        with contextlib.suppress(RunError):
+            await asyncio.shield(self._fetch_news())
+        return {name: tuple(sample.completion() for sample in self._samples[key]) for name, key in self._keys.items()}
+
+    async def pause(self) -> None:
+        await self._peer.call("pause")
+
+    async def resume(self) -> None:
+        self._free_gpu()
+        await self._peer.call("resume")
+
+    async def tokens_generated(self) -> int:
+        return await self._peer.call("tokens_generated")
+
+    def publish(self, version: int, weights: Weights) -> None:
+        check_weights(weights.shapes, self._spec.hf_config)
+        if self._sender is None or self._peer.failure:
+            raise RunError(self._peer.failure or f"{self._peer.name} has not been started.")
+        try:
+            self._free_gpu()
+            self._submit("begin_update", version, dict(weights.shapes)).result()
+            for bucket in buckets(weights, self._spec.dtype):
+                received = self._submit("receive", self._sender.update_info(bucket))
+                self._sender.send(bucket)
+                sent = checksums(bucket) if self._spec.verify_weights else {}
+                for theirs in received.result():
+                    if wrong := [name for name in sent if theirs.get(name) != sent[name]]:
+                        raise RunError(f"{self._peer.name} received other values than were sent for {wrong[0]}.")
+            self._submit("finish_update").result()
+        except BaseException as error:
+            # Half an update is no model at all.
+            self._loop.call_soon_threadsafe(self._peer.fail, f"lost a weight update: {error}")
+            raise
+
+    async def close(self) -> None:
+        if self._follower is not None:
+            self._follower.cancel()
+        await self._peer.close()
+        sender, self._sender = self._sender, None
+        if sender is not None:
+            await _on_daemon_thread(sender.close)
+
+    def _make_sender(self) -> Sender:
+        if self._spec.transport == "gloo":
+            return GlooSender(self._address, self._spec.tensor_parallel)
+        device = torch.device("cuda", self._gpu)
+        if self._spec.transport == "ipc":
+            return IpcSender(device)
+        return NcclSender(self._address, self._spec.tensor_parallel, device)
+
+    def _free_gpu(self) -> None:
+        """An engine on the learner's GPU needs the memory that PyTorch keeps for later."""
+        if self._spec.sleeps:
+            torch.cuda.empty_cache()
+
+    def _submit(self, method: str, *args: Any) -> concurrent.futures.Future[Any]:
+        async def step() -> Any:
+            try:
+                return await self._peer.call(method, *args)
+            except (RunError, UsageError) as error:
+                # Killing the process also frees the learner's thread, if that is still sending.
+                self._peer.fail(f"lost a weight update: {error}")
+                raise RunError(self._peer.failure) from None
+
+        return asyncio.run_coroutine_threadsafe(step(), self._loop)
+
+    async def _follow(self) -> None:
+        with contextlib.suppress(RunError):
+            while True:
+                await asyncio.sleep(NEWS_SECONDS)
+                if self._keys:
+                    await self._fetch_news()
+
+    async def _fetch_news(self) -> None:
+        async with self._news_lock:
+            for key, news in (await self._peer.call("news")).items():
+                for sample, (tokens, logprobs, versions, finish) in zip(self._samples.get(key, ()), news, strict=False):
+                    sample.tokens += tokens
+                    sample.logprobs += logprobs
+                    sample.versions += versions
+                    sample.finish = finish
+
+
+def _on_daemon_thread(function: Callable[[], None]) -> asyncio.Future[None]:
+    """Unlike `asyncio.to_thread`, a call that waits for a dead engine cannot keep the program from ending."""
+    done: concurrent.futures.Future[None] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(function())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(done)

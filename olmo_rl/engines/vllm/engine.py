@@ -1,0 +1,229 @@
+"""vLLM's `AsyncLLM` as a hosted engine. It starts with no weights of its own, and takes ids in and gives ids out."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from olmo_rl.distributed.tether import scratch_folder
+from olmo_rl.engines.checks import starting_completions
+from olmo_rl.engines.embedded.stops import StopStrings
+from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.types import Completion
+
+LOWEST_TEMPERATURE = 0.01
+"""vLLM silently raises a lower one, other than 0, to this."""
+
+
+@dataclass(slots=True)
+class _Sample:
+    tokens: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    finish: Any
+
+    def completion(self) -> Completion:
+        return Completion(tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), self.finish)
+
+
+class VllmEngine:
+    """Each sample is one of vLLM's requests; its prefix cache gives a group one prefill."""
+
+    def __init__(self, spec: EngineSpec, folder: Path) -> None:
+        self._spec, self._folder = spec, folder
+        self._stops = StopStrings(folder, spec.hf_config.vocab_size)
+        self._open: dict[str, list[_Sample]] = {}
+        self._numbers = itertools.count()
+        self._drawn = self._updates = self._version = self._next_version = 0
+        # Samples wait here and not in vLLM, to get the cache salt of the weights that they start on. Urgent ones have
+        # places of their own, since vLLM never stops a running request to make room for a waiting one.
+        self._places = {urgent: asyncio.Semaphore(spec.max_sequences) for urgent in (False, True)}
+        self._serving = asyncio.Event()
+        self._paused = self._updating = self._halted = False
+        self._asleep: set[str] = set()
+        self._settling = asyncio.Lock()
+
+    async def start(self) -> None:
+        spec = self._spec
+        arguments = {
+            "model": str(self._folder),
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+            "dtype": str(spec.dtype).removeprefix("torch."),
+            "max_model_len": spec.max_length,
+            "max_num_seqs": 2 * spec.max_sequences,
+            "tensor_parallel_size": spec.tensor_parallel,
+            "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",
+            "gpu_memory_utilization": spec.gpu_memory,
+            "enable_sleep_mode": spec.sleeps and spec.transport == "ipc",
+            "enable_prefix_caching": True,
+            "scheduling_policy": "priority",
+            "logprobs_mode": "processed_logprobs",  # The default ignores temperature.
+            "disable_log_stats": True,
+            "weight_transfer_config": {"backend": spec.transport},
+            "worker_extension_cls": "olmo_rl.engines.vllm.worker.LoadRecorder",
+        }
+        for name in spec.vllm_args:
+            if name not in AsyncEngineArgs.__dataclass_fields__:
+                raise UsageError(
+                    f"engine.vllm_args: vLLM has no argument '{name}'. "
+                    + suggest(name, AsyncEngineArgs.__dataclass_fields__)
+                )
+        os.environ["VLLM_RPC_BASE_PATH"] = str(scratch_folder())
+        # On a CPU, making the config overwrites a start method that the user chose.
+        chosen = {name: value for name, value in os.environ.items() if name == "VLLM_WORKER_MULTIPROC_METHOD"}
+        config = AsyncEngineArgs(**{**arguments, **spec.vllm_args}).create_engine_config()
+        os.environ.update(chosen)
+        self._llm = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+        await self._llm.collective_rpc("record_loads", args=(spec.verify_weights,))
+
+    async def generate(self, request: Request) -> tuple[Completion, ...]:
+        if 0 < request.sampling.temperature < LOWEST_TEMPERATURE:
+            raise UsageError(f"vLLM cannot sample below temperature {LOWEST_TEMPERATURE}. Use that, or 0 for greedy.")
+        self._stops.watch(request.sampling.stop_strings)
+        samples = self._open[request.id] = [
+            _Sample(list(part.tokens), list(part.logprobs), list(part.versions), part.finish)
+            for part in starting_completions(request)
+        ]
+        tasks = [
+            asyncio.create_task(self._draw(request, seed, sample))
+            for seed, sample in zip(request.seeds, samples, strict=True)
+            if not sample.finish
+        ]
+        try:
+            await asyncio.gather(*tasks)
+            return tuple(sample.completion() for sample in samples)
+        finally:
+            del self._open[request.id]
+            for task in tasks:
+                task.cancel()
+
+    async def partials(self) -> dict[str, tuple[Completion, ...]]:
+        return {name: tuple(sample.completion() for sample in samples) for name, samples in self._open.items()}
+
+    async def pause(self) -> None:
+        self._paused = True
+        await self._settle()
+
+    async def resume(self) -> None:
+        self._paused = False
+        await self._settle()
+
+    async def tokens_generated(self) -> int:
+        await self._llm.check_health()
+        return self._drawn
+
+    async def connect(self, init_info: dict[str, Any]) -> None:
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
+
+    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._updating, self._next_version = True, version
+        await self._settle()
+        await self._llm.start_weight_update()
+
+    async def receive(self, update_info: dict[str, Any]) -> list[dict[str, int]]:
+        await self._llm.update_weights(WeightTransferUpdateRequest(update_info))
+        return await self._llm.collective_rpc("take_checksums") if self._spec.verify_weights else []
+
+    async def finish_update(self) -> None:
+        await self._llm.finish_weight_update(weight_version=str(self._next_version))
+        for stale in await self._llm.collective_rpc("take_stale_parameters"):
+            if stale:
+                raise RunError(f"The update left {len(stale)} of vLLM's parameters as they were, such as {stale[0]}.")
+        self._updating, self._version = False, self._next_version
+        self._updates += 1
+        await self._settle()
+
+    async def _settle(self) -> None:
+        """Brings vLLM to the state that `_paused` and `_updating` call for."""
+        async with self._settling:
+            if self._paused or self._updating:
+                await self._halt()
+            if self._updating:
+                await self._wake({"weights"})
+            elif not self._paused:
+                await self._wake({"weights", "kv_cache"})
+                await self._llm.resume_generation()
+                self._halted = False
+                if self._updates:
+                    self._serving.set()
+            elif self._spec.sleeps and not self._asleep:
+                # Drops the KV cache and moves the weights to main memory. Kept requests are computed again on waking.
+                await self._llm.sleep(level=1, mode="keep")
+                self._asleep = {"weights", "kv_cache"}
+
+    async def _halt(self) -> None:
+        self._serving.clear()
+        if self._halted:
+            return
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        self._halted = True
+        # The last outputs reached this process before that answer did. Once none is left to read, `partials` is whole,
+        # and each token has been given the version that drew it.
+        drawn = None
+        while drawn != self._drawn:
+            drawn = self._drawn
+            await asyncio.sleep(0.005)
+
+    async def _wake(self, tags: set[str]) -> None:
+        if tags & self._asleep:
+            await self._llm.wake_up(sorted(tags & self._asleep))
+            self._asleep -= tags
+
+    async def _draw(self, request: Request, seed: int, sample: _Sample) -> None:
+        sampling = request.sampling
+        if sample.tokens:
+            # The same seed would use again the random numbers that drew the first tokens.
+            seed = int(np.random.default_rng([seed, len(sample.tokens)]).integers(2**63))
+        parameters = SamplingParams(
+            max_tokens=sampling.max_tokens - len(sample.tokens),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            seed=seed,
+            stop_token_ids=list(sampling.stop_tokens),
+            ignore_eos=True,
+            detokenize=False,
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        async with self._places[request.urgent]:
+            while not self._serving.is_set():
+                await self._serving.wait()
+            prompt = tokens_input([*request.prompt, *sample.tokens], cache_salt=str(self._updates))
+            outputs = self._llm.generate(prompt, parameters, str(next(self._numbers)), priority=-request.urgent)
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    self._extend(sample, output.outputs[0], sampling.stop_strings)
+                    if sample.finish:
+                        return
+
+    def _extend(self, sample: _Sample, delta: Any, stop_strings: tuple[str, ...]) -> None:
+        if delta.finish_reason not in (None, "stop", "length"):
+            raise RunError(f"vLLM ended a request with '{delta.finish_reason}'.")
+        for token, logprob in zip(delta.token_ids, delta.logprobs.logprobs, strict=True):
+            sample.tokens.append(token)
+            sample.logprobs.append(logprob)
+            sample.versions.append(self._version)
+            self._drawn += 1
+            # Not left to vLLM, which would miss a string that began before a partial completion was taken up again.
+            if stop_strings and self._stops.may_end[token]:
+                reach = max(len(string.encode()) for string in stop_strings) + 1
+                if self._stops.found(stop_strings, np.array(sample.tokens[-reach:])):
+                    sample.finish = "stop"
+                    return
+        sample.finish = delta.finish_reason

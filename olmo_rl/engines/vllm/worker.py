@@ -1,0 +1,85 @@
+"""What runs inside vLLM's workers: a gloo transfer for machines with no GPU, and a record of what each update loads."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdateInfo
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from olmo_rl.distributed.transport import GlooReceiver, checksums
+from olmo_rl.engines.remote.wire import own_address
+
+
+@dataclass
+class GlooInitInfo(WeightTransferInitInfo):
+    master_address: str
+    master_port: int
+    world_size: int
+
+
+class GlooTransfer(WeightTransferEngine):
+    """vLLM's `nccl` transfer, message for message, over gloo."""
+
+    init_info_cls = GlooInitInfo
+    update_info_cls = NCCLWeightTransferUpdateInfo
+
+    def init_transfer_engine(self, init_info: GlooInitInfo) -> None:
+        self._receiver = GlooReceiver(**asdict(init_info), rank=1 + self.parallel_config.rank, address=own_address())
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def receive_weights(self, update_info: Any) -> None:
+        self.model.load_weights(self._receiver.receive(**asdict(update_info)))
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+        # Compiled CPU builds keep a repacked copy of a tied head, which the reload leaves stale.
+        for module in self.model.modules():
+            if isinstance(module, VocabParallelEmbedding) and self.model_config.hf_config.tie_word_embeddings:
+                module.quant_method.process_weights_after_loading(module)
+
+    def shutdown(self) -> None:
+        """The group ends with the process."""
+
+
+WeightTransferEngineFactory.register_engine("gloo", GlooTransfer)
+
+
+class LoadRecorder:
+    """Mixed into vLLM's worker. It sees what the model is given, whichever transfer brought it."""
+
+    weight_transfer_engine: Any
+
+    def record_loads(self, with_checksums: bool) -> None:
+        model = self.weight_transfer_engine.model
+        load_weights = model.load_weights
+        self._loaded_parameters: set[str] = set()
+        self._loaded_checksums: dict[str, int] = {}
+
+        def recording_load(weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+            bucket = list(weights)
+            if with_checksums:
+                self._loaded_checksums |= checksums(bucket)
+            loaded = load_weights(bucket)
+            self._loaded_parameters |= loaded
+            return loaded
+
+        model.load_weights = recording_load
+
+    def take_checksums(self) -> dict[str, int]:
+        taken, self._loaded_checksums = self._loaded_checksums, {}
+        return taken
+
+    def take_stale_parameters(self) -> list[str]:
+        """The parameters that nothing was loaded into since the last call. vLLM itself only logs them."""
+        loaded, self._loaded_parameters = self._loaded_parameters, set()
+        names: dict[int, list[str]] = {}
+        for name, parameter in self.weight_transfer_engine.model.named_parameters(remove_duplicate=False):
+            names.setdefault(parameter.data_ptr(), []).append(name)
+        return [aliases[0] for aliases in names.values() if loaded.isdisjoint(aliases)]
