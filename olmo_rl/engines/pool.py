@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Waits are counted in ticks, not read from a clock: time during which this process was itself suspended is no stall.
 _TICKS = 10
+_CLOSE_SECONDS = 15.0
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +45,7 @@ class _Member:
     load: int = 0
     tokens: int = 0
     has_weights: bool = False
+    evacuated: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class EnginePool:
@@ -77,6 +79,7 @@ class EnginePool:
         self._flights: dict[str, _Flight] = {}
         self._held: dict[str, _Flight] = {}
         self._keepers: list[asyncio.Task[None]] = []
+        self._retiring: dict[int, asyncio.Task[None]] = {}
         self._resources = contextlib.AsyncExitStack()
         self._version: int | None = None
         self._past_tokens = 0
@@ -119,6 +122,9 @@ class EnginePool:
     async def partials(self) -> dict[str, tuple[Completion, ...]]:
         """Answers even when the pool has given up, so that a failing run can still save its tokens."""
         await self._ask_all(self._note_partials)
+        for member in self._members:
+            if member.lost.done():
+                await member.evacuated.wait()
         return {
             name: flight.request.partial or (Completion(),) * len(flight.request.seeds)
             for name, flight in self._flights.items()
@@ -165,12 +171,13 @@ class EnginePool:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
+        await asyncio.gather(*self._retiring.values())
         await self._resources.aclose()
 
     def _place(self) -> None:
         """Gives each held request, oldest first, to the engine with the fewest unfinished samples."""
         serving = [member for member in self._members if member.has_weights and not member.lost.done()]
-        if not serving:
+        if not serving or self._ended:
             return
         held, self._held = self._held, {}
         for name, flight in held.items():
@@ -182,18 +189,17 @@ class EnginePool:
 
     def _land(self, member: _Member, flight: _Flight, task: asyncio.Task[tuple[Completion, ...]]) -> None:
         error = None if task.cancelled() else task.exception()
-        if error is not None and not isinstance(error, ValueError):
-            self._lose(member, error)
-        if member.lost.done():
-            return
+        if task.cancelled():
+            if not flight.result.done():
+                return self._lose(member, "it dropped a request")
+        elif error is not None and not isinstance(error, ValueError):
+            return self._lose(member, error)
         if member.flights.get(flight.request.id) is flight:
             del member.flights[flight.request.id]
         member.load -= len(flight.request.seeds)
         if flight.result.done():
             return
-        if task.cancelled():
-            flight.result.cancel()
-        elif error is not None:
+        if error is not None:
             flight.result.set_exception(error)
         else:
             flight.request = replace(flight.request, partial=task.result())
@@ -202,36 +208,41 @@ class EnginePool:
     async def _keep(self, index: int, first: asyncio.Future[None]) -> None:
         """Runs one engine, life after life."""
         while True:
-            member = None
             try:
-                member = _Member(index, self._factories[index](), self._loop.create_future())
-                await member.engine.start()
-                # A new list, because the learner's thread reads it.
-                self._members = sorted([*self._members, member], key=lambda member: member.index)
-                if self._paused:
-                    await self._ask(member, member.engine.pause())
-                if not first.done():
-                    first.set_result(None)
-                await self._watch(member)
-                cause = member.lost.result()
-                await self._evacuate(member)
+                cause = await self._live(index, first)
             except Exception as error:
                 if not first.done():
                     return first.set_exception(error)
                 cause = str(error) or repr(error)
             finally:
                 first.cancel()
-                if member is not None:
-                    await self._retire(member)
             if self._ended:
                 return
             if self.restarts >= self._max_restarts:
                 return self._end(
-                    f"Engine {index} failed: {cause}\nEngines were already restarted {self.restarts} times, "
-                    "which is the limit that engine.max_restarts sets."
+                    f"An engine failed after {self.restarts} restarts, the most that engine.max_restarts allows: {cause}"
                 )
             self.restarts += 1
             log.warning("Restarting engine %d (%d of %d): %s", index, self.restarts, self._max_restarts, cause)
+
+    async def _live(self, index: int, first: asyncio.Future[None]) -> str:
+        """Starts an engine, and returns why it was lost."""
+        member = _Member(index, self._factories[index](), self._loop.create_future())
+        try:
+            await member.engine.start()
+            # A new list, because the learner's thread reads it.
+            self._members = sorted([*self._members, member], key=lambda member: member.index)
+            if self._paused:
+                await self._ask(member, member.engine.pause())
+            if not first.done():
+                first.set_result(None)
+            await self._watch(member)
+            return member.lost.result()
+        finally:
+            self._lose(member, "it was closed")
+            retiring = asyncio.create_task(self._retire(member))
+            self._retiring[index] = retiring
+            await asyncio.shield(retiring)
 
     async def _watch(self, member: _Member) -> None:
         """Returns once the engine is lost. One that has work to do must draw tokens, and any must answer."""
@@ -245,22 +256,24 @@ class EnginePool:
             if idle > _TICKS:
                 self._lose(member, f"it drew no token for {self._stall_seconds:g} s")
 
-    async def _evacuate(self, member: _Member) -> None:
-        with contextlib.suppress(Exception):
-            await asyncio.wait_for(self._note_partials(member), self._stall_seconds / _TICKS)
-        moved = {name: flight for name, flight in member.flights.items() if not flight.result.done()}
-        for flight in moved.values():
+    async def _retire(self, member: _Member) -> None:
+        """Closes a lost engine, and moves its requests to the others."""
+        # Closing comes first: from then on a proxy does not wait for its engine, and gives the last known tokens.
+        closing = asyncio.create_task(member.engine.close())
+        await asyncio.sleep(0)
+        if not self._ended:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._note_partials(member), self._stall_seconds / _TICKS)
+        for flight in member.flights.values():
             if flight.task is not None:
                 flight.task.cancel()
-        self._held = moved | self._held
-        self._place()
-
-    async def _retire(self, member: _Member) -> None:
-        self._lose(member, "it was closed")
         self._members = [other for other in self._members if other is not member]
         self._past_tokens += member.tokens
+        self._held = {name: flight for name, flight in member.flights.items() if not flight.result.done()} | self._held
+        self._place()
+        member.evacuated.set()
         try:
-            await asyncio.wait_for(member.engine.close(), self._stall_seconds)
+            await asyncio.wait_for(closing, max(self._stall_seconds, _CLOSE_SECONDS))
         except Exception as error:
             log.warning("Engine %d did not close cleanly: %r", member.index, error)
 
@@ -278,14 +291,15 @@ class EnginePool:
         await asyncio.gather(*(self._ask(member, call(member)) for member in members))
 
     async def _ask(self, member: _Member, call: Coroutine[Any, Any, None]) -> None:
-        """Waits for a call to end, or for its engine to be lost."""
+        """Waits until a call ends or its engine is lost."""
         task = asyncio.create_task(call)
         awaited: list[asyncio.Future[Any]] = [task, member.lost]
         try:
-            for _ in range(_TICKS):
+            ticks = 0
+            while ticks < _TICKS and not task.done() and not member.lost.done():
                 await asyncio.wait(awaited, timeout=self._stall_seconds / _TICKS, return_when=asyncio.FIRST_COMPLETED)
-                if task.done() or member.lost.done():
-                    break
+                # An engine may stand still for as long as the learner takes to gather. `fan_out` bounds the rest.
+                ticks = 0 if self._publishing else ticks + 1
             if not task.done():
                 self._lose(member, f"it did not answer for {self._stall_seconds:g} s")
             elif error := task.exception():

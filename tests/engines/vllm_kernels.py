@@ -50,6 +50,7 @@ def attend(
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.fused_gumbel_argmax = gumbel_argmax
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.silu_and_mul = silu_and_mul
 _custom_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
 _custom_ops.cpu_attn_reshape_and_cache = store
