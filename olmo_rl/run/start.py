@@ -12,13 +12,14 @@ from olmo_rl.errors import UsageError
 from olmo_rl.run.codec import encode
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.run.config_file import config_json, read_config
-from olmo_rl.run.process import join_ranks, logging_to, tune_cpu
+from olmo_rl.run.logs import logging_to
+from olmo_rl.run.process import join_ranks, tune_cpu
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.train.rollout_loader import check_settings
 
 
-def train(config: BaseRunConfig, callbacks: Mapping[str, Callback] | None = None) -> Trainer:
+def start_run(config: BaseRunConfig, callbacks: Mapping[str, Callback] | None = None) -> Trainer:
     """Trains, or resumes if the save folder holds a checkpoint. Under torchrun, every rank calls it."""
     return fit(config, type(config).build, callbacks or {})
 

@@ -1,0 +1,122 @@
+"""What is known of a run's progress, and its plain form: one line a step."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from olmo_core.train import DurationUnit
+from olmo_core.train.callbacks import Callback
+
+from olmo_rl.report.evaluations import Evaluation, read_evaluations
+from olmo_rl.run.logs import printable
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.metrics import read_metrics
+
+_ROLLOUT_FIGURES = {
+    "scores": "reward {:.3f}",
+    "val/sequence_lengths": "length {:,.1f}",
+    "policy/entropy_avg": "entropy {:.2f}",
+    "batch/filtered_prompts": "filtered {:.0f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
+_PACE_STEPS = 20
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal or a full disk is no reason to stop training.
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def figures(row: Mapping[str, float | None]) -> dict[str, str]:
+    """A step's main metrics as text, by name. A run without rollouts shows its losses and accuracies."""
+    formats = _ROLLOUT_FIGURES
+    if "scores" not in row:
+        formats = {
+            name: name.replace("{", "{{").replace("}", "}}") + " {:.3f}"
+            for name in row
+            if ("loss" in name or "accuracy" in name) and not name.startswith("eval/")
+        }
+    return {name: form.format(row[name]) for name, form in formats.items() if row.get(name) is not None}
+
+
+@dataclass
+class ProgressCallback(Callback):
+    """Runs on rank 0 only, so it makes no collective. The live view reads it from another thread."""
+
+    priority: ClassVar[int] = 90  # After the folder is rolled back, and before the engines start.
+
+    prints_steps: bool = True
+    rows: list[dict[str, float]] = field(default_factory=list)
+    """The main metrics of every step so far, those before a resume too."""
+    evaluations: dict[str, str] = field(default_factory=dict)
+    """The last result of each set, as text."""
+    first_step: int | None = None
+    """The step that this process began at, once training has begun."""
+
+    def __post_init__(self) -> None:
+        self.started = time.monotonic()
+        self._step_times: list[float] = []
+
+    @property
+    def last_step(self) -> int:
+        stop, steps = self.trainer.hard_stop, self.trainer.max_steps or 0
+        return min(steps, stop.value) if stop is not None and stop.unit == DurationUnit.steps else steps
+
+    @property
+    def done(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else self.first_step or 0
+
+    def seconds_left(self) -> float | None:
+        times = self._step_times[-_PACE_STEPS - 1 :]
+        if len(times) < 2:
+            return None
+        return (times[-1] - times[0]) / (len(times) - 1) * max(0, self.last_step - self.done)
+
+    def pre_train(self) -> None:
+        self._folder = RunFolder(self.trainer.save_folder)
+        self.rows = [_main_metrics(row["step"], row) for row in read_metrics(self._folder.metrics)]
+        self.evaluations = {name: _describe(name, e[-1]) for name, e in read_evaluations(self._folder).items()}
+        self.first_step = self.step
+        if not self.step:
+            say(f"Training for {self.last_step:,} steps in {self._folder.path}. Libraries log to train.log there.")
+        elif self.step < self.last_step:
+            say(f"Resuming {self._folder.path} from the checkpoint of step {self.step:,}, of {self.last_step:,}.")
+
+    def pre_load_batch(self) -> None:
+        self._step_times = self._step_times or [time.monotonic()]
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        # A step's metrics come in several parts if it saves or evaluates, and the first has those of training.
+        if step > self.done:
+            self.rows.append(_main_metrics(step, metrics))
+            self._step_times.append(time.monotonic())
+            if self.prints_steps:
+                left = self.seconds_left()
+                parts = [*figures(metrics).values(), *([] if left is None else [f"{clock(left)} left"])]
+                say("  ".join([f"step {step:{len(str(self.last_step))}}/{self.last_step}", *parts]))
+        if evaluated := {name: value for name, value in metrics.items() if name.startswith("eval/")}:
+            results = {name: _describe(name, e[-1]) for name, e in read_evaluations(self._folder).items()}
+            results = results or {
+                "": f"at step {step:,}: " + ", ".join(f"{k[5:]} {v:.3f}" for k, v in evaluated.items())
+            }
+            for name, result in results.items():
+                if self.evaluations.get(name) != result:
+                    say(f"Evaluation {result}")
+            self.evaluations = results
+
+
+def _describe(name: str, evaluation: Evaluation) -> str:
+    return f"at step {evaluation.step:,}: {name} {evaluation}"
+
+
+def _main_metrics(step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {"step": step} | {name: metrics[name] for name in figures(metrics) if math.isfinite(metrics[name])}

@@ -1,0 +1,94 @@
+"""Where messages go: our own warnings to standard error, and those of libraries to a run's log file or nowhere."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# These libraries install handlers of their own when they are imported, here or in a worker process.
+_QUIET_ENVIRONMENT = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+# Control characters but tab and newline; line and paragraph separators; marks that reorder text; lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with everything that a terminal would obey, rather than show, written as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _OwnWarnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= (logging.WARNING if os.environ.get("RANK", "0") == "0" else logging.ERROR):
+            # Looked up for each message, since the live view replaces standard error.
+            with contextlib.suppress(OSError):
+                print(f"warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
+
+
+_OWN_WARNINGS = _OwnWarnings()
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Only our own warnings reach standard error. Enter it before importing the libraries."""
+    added = {name: value for name, value in _QUIET_ENVIRONMENT.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        with _collecting(logging.NullHandler()):
+            yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def logging_to(file: Path, rank: int) -> Iterator[None]:
+    """Every library's messages go to the file. Only our own warnings reach standard error."""
+    to_file = logging.FileHandler(file, encoding="utf-8", errors="replace")
+    to_file.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
+    to_file.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_close, to_file)
+        undo.enter_context(_collecting(to_file))
+        undo.callback(logging.root.setLevel, logging.root.level)
+        logging.root.setLevel(logging.INFO)
+        for logger in list(logging.root.manager.loggerDict.values()):
+            if isinstance(logger, logging.Logger) and any(map(_writes_to_terminal, logger.handlers)):
+                undo.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+                undo.callback(logger.setLevel, logger.level)
+                logger.handlers, logger.propagate = [], True
+                logger.setLevel(min(logger.level or logging.WARNING, logging.WARNING))
+        yield
+
+
+def _close(handler: logging.Handler) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, the error that ended the run says more than this one.
+        handler.close()
+
+
+@contextlib.contextmanager
+def _collecting(handler: logging.Handler) -> Iterator[None]:
+    """Hands all records and Python's warnings to `handler`. It may be nested."""
+    own = logging.getLogger("olmo_rl")
+    with contextlib.ExitStack() as undo:
+        logging.root.addHandler(handler)
+        undo.callback(logging.root.removeHandler, handler)
+        if _OWN_WARNINGS not in own.handlers:
+            own.addHandler(_OWN_WARNINGS)
+            undo.callback(own.removeHandler, _OWN_WARNINGS)
+            logging.captureWarnings(True)
+            undo.callback(logging.captureWarnings, False)
+        yield
+
+
+def _writes_to_terminal(handler: logging.Handler) -> bool:
+    streams = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return isinstance(handler, logging.StreamHandler) and (getattr(handler, "stream", None) or False) in streams
