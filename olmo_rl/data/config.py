@@ -79,7 +79,7 @@ class PromptDatasetConfig(Config):
     def build(self, tokenizer: Any, *, evaluation: bool = False) -> PromptDataset:
         """Reads and checks every row. `evaluation` makes "test" the default split."""
         self.validate()
-        renderer = PromptRenderer(tokenizer, self.chat_template)
+        renderer = PromptRenderer(tokenizer, load_template(self.chat_template))
         return PromptDataset(self._rows(evaluation), renderer, self.max_prompt_tokens)
 
     def _rows(self, evaluation: bool) -> Iterator[Row]:

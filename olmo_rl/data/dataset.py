@@ -57,6 +57,7 @@ class PromptDataset(Sequence[Prompt]):
 
     def __init__(self, rows: Iterable[Row], renderer: PromptRenderer, max_prompt_tokens: int) -> None:
         self.tokenizer = renderer.tokenizer
+        self.max_prompt_tokens = max_prompt_tokens
         self.skipped = 0
         """How many prompts were too long."""
         self.verifier_rows: dict[str, str] = {}

@@ -42,14 +42,11 @@ def find(record: Record, keys: Sequence[str]) -> tuple[str | None, Any]:
     return None, None
 
 
-def require(record: Record, keys: Sequence[str], what: str, fix: str = "") -> tuple[str, Any]:
-    key, value = find(record, keys)
-    if key is None:
-        raise UsageError(
-            f"{record.where}: no {what}. Looked for a column named {', '.join(keys)}; "
-            f"the row has {', '.join(f'{name!r:.40}' for name in list(record.fields)[:20]) or 'none'}.{fix}"
-        )
-    return key, value
+def missing(record: Record, keys: Sequence[str], what: str, fix: str = "") -> UsageError:
+    return UsageError(
+        f"{record.where}: no {what}. Looked for a column named {', '.join(keys)}; "
+        f"the row has {', '.join(f'{name!r:.40}' for name in list(record.fields)[:20]) or 'none'}.{fix}"
+    )
 
 
 def structured(value: Any) -> Any:
@@ -63,7 +60,7 @@ def structured(value: Any) -> Any:
     return value
 
 
-def as_messages(where: str, column: str, value: Any, role: str = "user") -> Messages:
+def as_messages(where: str, column: str, value: Any, role: str = "user", *, strip: bool = True) -> Messages:
     """A conversation, from a list of messages or from the text of one message in this role."""
     parsed = structured(value)
     if not (isinstance(parsed, list | tuple) and parsed and all(isinstance(item, Mapping) for item in parsed)):
@@ -71,7 +68,7 @@ def as_messages(where: str, column: str, value: Any, role: str = "user") -> Mess
             raise UsageError(f"{where}: '{column}' is empty. Fill it in, or remove the row.")
         if not isinstance(value, str) or re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", value):
             raise UsageError(f"{where}: '{column}' must be text or a list of messages, but it is {value!r:.60}.")
-        return ({"role": role, "content": _text(where, value.strip())},)
+        return ({"role": role, "content": _text(where, value.strip() if strip else value)},)
     messages = []
     for message in parsed:
         speaker, content = message.get("role", message.get("from")), message.get("content", message.get("value"))

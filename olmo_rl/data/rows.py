@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from olmo_rl.data.fields import Messages, as_answer, as_messages, find, is_blank, require, structured
+from olmo_rl.data.fields import Messages, as_answer, as_messages, find, is_blank, missing, structured
 from olmo_rl.data.files import Record, column_key
 from olmo_rl.data.sources import BENCHMARKS, is_local, read_source, source_label
 from olmo_rl.errors import UsageError
@@ -24,7 +24,7 @@ ANSWER_COLUMNS = (
     "solution",
 )
 # open-instruct's names may be longer than the verifier's own, such as math_aime_2025.
-_NEEDS_ANSWER = re.compile(r"(math|gsm8k|exact)($|[^a-z0-9])")
+_NEEDS_ANSWER = re.compile(r"(math|gsm8k|exact)($|[_/ -])(?!.*:)")
 
 
 class Row(NamedTuple):
@@ -61,8 +61,8 @@ def read_rows(
         # In other layouts than open-instruct's, a column named "dataset" is only a label.
         named = verifier or find(record, ("verifier", "dataset") if answer_key == "ground_truth" else ("verifier",))[1]
         verifiers = verifier_names(record.where, named)
-        if answer_key is None and (answer_column or any(map(_NEEDS_ANSWER.match, verifiers))):
-            require(record, answer_keys, "answer", " Name the column with answer_column (--answer-column).")
+        if answer_key is None and (answer_column or needs_answer(verifiers)):
+            raise missing(record, answer_keys, "answer", " Name the column with answer_column (--answer-column).")
         truth = ground_truth(record, answer, verifiers)
         try:
             checksum = zlib.crc32(json.dumps([messages, truth], sort_keys=True).encode())
@@ -72,10 +72,18 @@ def read_rows(
         yield Row(f"{number}-{checksum:08x}", messages, truth, verifiers, origin, record.where)
 
 
+def find_prompt(record: Record, keys: Sequence[str]) -> tuple[str | None, Any]:
+    """As `find`, but Alpaca's `instruction` and `input` are one prompt."""
+    key, value = find(record, keys)
+    if key == "instruction" and "input" in keys and not is_blank(extra := find(record, ("input",))[1]):
+        return key, extra if is_blank(value) else f"{value}\n\n{extra}"
+    return key, value
+
+
 def _prompt(record: Record, keys: Sequence[str]) -> Messages:
-    key, value = require(record, keys, "prompt", " Name the column with prompt_column (--prompt-column).")
-    if key == "instruction" and len(keys) > 1 and not is_blank(extra := find(record, ("input",))[1]):
-        value = f"{value}\n\n{extra}"
+    key, value = find_prompt(record, keys)
+    if key is None:
+        raise missing(record, keys, "prompt", " Name the column with prompt_column (--prompt-column).")
     messages = as_messages(record.where, key, value)
     while messages and messages[-1]["role"] == "assistant":  # a reference solution
         messages = messages[:-1]
@@ -93,6 +101,10 @@ def verifier_names(where: str, value: Any) -> tuple[str, ...]:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
         raise UsageError(f"{where}: the verifier must be a name or a list of names, but it is {value!r:.60}.")
     return tuple(name.strip().lower() for name in names)
+
+
+def needs_answer(verifiers: Sequence[str]) -> bool:
+    return any(map(_NEEDS_ANSWER.match, verifiers))
 
 
 def ground_truth(record: Record, value: Any, verifiers: Sequence[str]) -> Any:

@@ -41,13 +41,15 @@ TEMPLATES = {
 }
 
 
-def load_template(name: str | None) -> str | None:
+def load_template(name: str | None, built_in: Mapping[str, str] = TEMPLATES) -> str | None:
     """The Jinja source of a built-in template or of a file. None stands for the tokenizer's own."""
-    if name is None or name in TEMPLATES:
-        return TEMPLATES.get(name or "")
+    if name is None or name in built_in:
+        return built_in.get(name or "")
     if not os.path.isfile(os.path.expanduser(name)):
-        raise UsageError(f"chat_template '{name}' is neither a file nor a built-in one. {suggest(name, TEMPLATES)}")
-    return read_text(name)
+        raise UsageError(f"chat_template '{name}' is neither a file nor a built-in one. {suggest(name, built_in)}")
+    if not (template := read_text(name)).strip():
+        raise UsageError(f"The chat template {name} is empty.")
+    return template
 
 
 def with_system_prompt(messages: Sequence[Mapping[str, str]], text: str | None) -> tuple[Mapping[str, str], ...]:
@@ -61,20 +63,22 @@ def with_system_prompt(messages: Sequence[Mapping[str, str]], text: str | None) 
 class PromptRenderer:
     """Applies a chat template. A prompt starts with one BOS if the template or the tokenizer asks for any."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+        """`template` is Jinja source; by default, the tokenizer's own."""
         self.tokenizer = tokenizer
-        if chat_template is None and not tokenizer.chat_template:
+        if template is None and not tokenizer.chat_template:
             raise UsageError(
                 f"The tokenizer has no chat template. Set chat_template to a file or one of: {', '.join(TEMPLATES)}."
             )
-        self.template: str = load_template(chat_template) or tokenizer.get_chat_template()
+        self.template: str = template or tokenizer.get_chat_template()
         self._bos = tokenizer.bos_token_id
         self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
 
-    def text(self, messages: Sequence[Mapping[str, str]], where: str = "") -> str:
+    def text(self, messages: Sequence[Mapping[str, str]], where: str = "", *, reply: bool = True) -> str:
+        """With `reply`, the text ends by opening the assistant's turn."""
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), chat_template=self.template, tokenize=False, add_generation_prompt=True
+                list(messages), chat_template=self.template, tokenize=False, add_generation_prompt=reply
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UsageError(f"{where}: the chat template failed on this row: {error}") from None
@@ -83,3 +87,7 @@ class PromptRenderer:
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         written = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
         return (self._bos, *ids[written:]) if written or self._adds_bos else tuple(ids)
+
+    def conversation(self, messages: Sequence[Mapping[str, str]], where: str = "") -> list[int]:
+        """The ids that a reward model reads: those of transformers' `apply_chat_template`, with nothing added."""
+        return self.tokenizer.encode(self.text(messages, where, reply=False), add_special_tokens=False, verbose=False)

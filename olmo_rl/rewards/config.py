@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
-from olmo_rl.rewards.scorer import BatchScorer, Scorer
+from olmo_rl.rewards.model import RewardModel
+from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rewards.verifiers import import_path, resolve
 
 
@@ -60,6 +61,9 @@ class RewardConfig(Config):
             for name, value in self.verifiers.items()
         }
 
+    def _models(self) -> dict[str, RewardModel]:
+        return {name: RewardModel(each.model, each.device) for name, each in self._definitions().items() if each.model}
+
     def validate(self) -> None:
         for name, least in (("workers", 1), ("timeout", 0.01), ("memory_mb", 256), ("overlong_tokens", 0)):
             if (value := getattr(self, name)) is not None and not least <= value < math.inf:
@@ -77,8 +81,9 @@ class RewardConfig(Config):
                 raise UsageError(f"The verifier '{name}' needs {file}, but there is no such file.")
 
     def check(self, verifier_names: Iterable[str]) -> None:
-        """Refuses an unknown name. Given a dataset's `verifier_rows`, the message names the row."""
+        """Refuses an unfit reward model or an unknown name. Given a dataset's `verifier_rows`, it names the row."""
         self.validate()
+        self._models()
         for name in verifier_names:
             resolve(name, self._definitions(), verifier_names[name] if isinstance(verifier_names, Mapping) else "")
 
@@ -87,12 +92,7 @@ class RewardConfig(Config):
         if self.overlong_tokens > max_tokens:
             raise UsageError(f"overlong_tokens ({self.overlong_tokens}) must not exceed max_tokens ({max_tokens}).")
         definitions = self._definitions()
-        models: dict[str, BatchScorer] = {}
-        for name, verifier in definitions.items():
-            if verifier.model:
-                from olmo_rl.rewards.model import RewardModel
-
-                models[name] = RewardModel(verifier.model, verifier.device)
+        models = self._models()
         return Scorer(
             functions={name: verifier.function or name for name, verifier in definitions.items() if name not in models},
             models=models,

@@ -41,7 +41,10 @@ def _differ_in_value(first: Any, second: Any) -> bool:
         return False
     if first.has(sympy.UnevaluatedExpr) or second.has(sympy.UnevaluatedExpr):  # percentages have rules of their own
         return False
-    first, second = first.evalf(30), second.evalf(30)
+    try:
+        first, second = first.evalf(30), second.evalf(30)
+    except OverflowError:  # too large to write down even its exponent
+        return first != second
     if first in (sympy.nan, sympy.zoo) or second in (sympy.nan, sympy.zoo):
         return True
     if not (first.is_Float and second.is_Float and first.is_comparable and second.is_comparable):

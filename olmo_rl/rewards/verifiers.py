@@ -81,7 +81,9 @@ BUILT_IN: dict[str, Callable[..., Any]] = {"math": math, "gsm8k": gsm8k, "exact"
 def resolve(name: str, defined: Collection[str] = (), where: str = "") -> str:
     """The verifier that a row's name stands for: itself, or the one that begins it, as "math" does "math_aime_2025"."""
     known = {*BUILT_IN, *defined}
-    starts = [option for option in known if re.match(re.escape(option) + r"($|[_/ -])", name.lower())]
+    if name.lower() in known:
+        return name.lower()
+    starts = [option for option in known if re.fullmatch(re.escape(option) + r"[_/ -][^:]*", name.lower())]
     if starts:
         return max(starts, key=len)
     raise UsageError(
