@@ -11,7 +11,13 @@ from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["olmo_core.train", "olmo_core.nn.hf", "transformers.models.auto.modeling_auto", "transformers.modeling_utils"]
+    [
+        "olmo_core.train",
+        "olmo_rl.run.start",
+        "olmo_core.nn.hf",
+        "transformers.models.auto.modeling_auto",
+        "transformers.modeling_utils",
+    ]
 )
 
 

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from olmo_rl import __version__
 from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.run.logs import printable, quiet_libraries
 
 COMMANDS = ("train", "eval", "data", "score", "audit", "replay", "report", "export", "launch", "convert", "recipes")
 
@@ -53,9 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if unknown and not getattr(args.command, "TAKES_OVERRIDES", False):
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         args.overrides = unknown
-        return args.command.run(args) or 0
+        with quiet_libraries():
+            return args.command.run(args) or 0
     except (UsageError, RunError) as error:
-        print(f"olmo-rl: error: {error}", file=sys.stderr)
+        print(f"olmo-rl: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted; Python would complain again when it flushes at exit.

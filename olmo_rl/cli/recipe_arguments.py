@@ -30,7 +30,7 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         flags.add_argument(flag, dest=key, help=f"sets {key}", **options)
 
 
-def resolve_config(args: argparse.Namespace) -> "BaseRunConfig":
+def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseRunConfig":
     from olmo_rl.run.overrides import override, parse_flags
 
     changes: list[tuple[str, Any]] = [(key, v) for key, _ in SHORT_FLAGS.values() if (v := vars(args)[key]) is not None]
@@ -41,5 +41,6 @@ def resolve_config(args: argparse.Namespace) -> "BaseRunConfig":
             raise UsageError(f"There is no flag --{key}. {suggest(f'--{key}', [*SHORT_FLAGS, '--dry-run'])}")
         changes.append((key, value))
     config = override(load_recipe(args.recipe), changes)
-    config.validate()
+    if validate:
+        config.validate()
     return config

@@ -7,6 +7,7 @@ may be blocked for ever in C code, so the last resort is to end the process from
 import faulthandler
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -25,13 +26,14 @@ SILENCE_SECONDS = 35.0
 GRACE_SECONDS = 8.0
 """How long the main thread has to end in good order, once a failure is known."""
 TICK_SECONDS = 0.5
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 class Watchdog:
     def __init__(self, control: ControlGroup, timeout: float) -> None:
         self._control = control
         self._timeout = timeout
-        self._marks, self._phase, self._since = 0, "starting", time.monotonic()
+        self._marks, self.phase, self._since = 0, "starting", time.monotonic()
         self._peers: dict[int, tuple[list, float]] = {}  # Each rank's last post, and when it changed.
         self._cause: str | None = None
         self._stopped = threading.Event()
@@ -51,7 +53,7 @@ class Watchdog:
 
     def mark(self, phase: str) -> None:
         """Records progress. All ranks pass the same marks, so the one with the fewest is the one holding them up."""
-        self._marks, self._phase, self._since = self._marks + 1, phase, time.monotonic()
+        self._marks, self.phase, self._since = self._marks + 1, phase, time.monotonic()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -60,10 +62,23 @@ class Watchdog:
         """Tells the other ranks of this one's error. Returns an earlier failure elsewhere, which is then the cause."""
         is_explained = isinstance(error, UsageError | RunError)
         text = str(error) if is_explained else "".join(traceback.format_exception(error)).rstrip()
-        own = f"Rank {self._control.rank} failed while {self._phase}: {text}"
+        own = f"Rank {self._control.rank} failed while {self.phase}: {text}"
+        if not is_explained and self._peers and _LOST_PEER.search(str(error)):
+            own = self._name_the_dead() or own
+            _tell_torchrun(first := self._post_cause(own))
+            return first
         first = self._post_cause(own)
         _tell_torchrun(first)
         return None if first == own else first
+
+    def _name_the_dead(self) -> str | None:
+        """A broken connection says only that some peer is gone. Its posts have stopped; those of the rest go on."""
+        broke_at = time.monotonic() + 2 * TICK_SECONDS
+        time.sleep(6 * TICK_SECONDS)
+        for rank, ((_, _, phase), seen) in self._peers.items():
+            if seen < broke_at and rank != self._control.rank:
+                return f"Rank {rank} died while {phase}."
+        return None
 
     def _post_cause(self, cause: str) -> str:
         try:
@@ -77,7 +92,7 @@ class Watchdog:
         while not self._stopped.wait(TICK_SECONDS):
             beats += 1
             try:
-                self._store.set(str(self._control.rank), json.dumps([beats, self._marks, self._phase]))
+                self._store.set(str(self._control.rank), json.dumps([beats, self._marks, self.phase]))
                 if self._store.check(["cause"]):
                     self._cause = self._store.get("cause").decode()
                 for rank, post in enumerate(map(json.loads, self._store.multi_get(keys))):
@@ -108,7 +123,7 @@ class Watchdog:
                 return f"Rank {rank} died or froze while {phase}: no sign of life for {SILENCE_SECONDS:.0f} s."
         if now - max(self._since, awake_since) > self._timeout:
             progress = [(marks, rank, phase) for rank, ((_, marks, phase), _) in self._peers.items()]
-            _, rank, phase = min(progress, default=(0, 0, self._phase))
+            _, rank, phase = min(progress, default=(0, 0, self.phase))
             return (
                 f"Rank {rank} is stuck while {phase}: no progress for {self._timeout:g} s. Stacks are above. "
                 "If it is only slow, raise train_module.watchdog_seconds."

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 RECIPES = {
     "tiny": ("laptop:tiny", "A small random model learns a toy task in seconds. No download."),
     "quickstart": ("laptop:quickstart", "SmolLM2-135M-Instruct learns to answer sums, in minutes on a laptop."),
+    "one-gpu": ("cluster:one_gpu", "Qwen3-0.6B on GSM8K. The learner and vLLM share one GPU."),
+    "qwen3-4b-dapo-math": ("cluster:qwen3_4b_dapo_math", "Qwen3-4B on DAPO math: 4 learners and 4 vLLM engines."),
+    "olmo3-7b-math": ("cluster:olmo3_7b_math", "OLMo 3 7B on DAPO math, on 4 nodes: 8 learners and 24 engines."),
 }
 """Each name's function, and what it does."""
 
@@ -28,7 +31,7 @@ def load_recipe(recipe: str) -> "BaseRunConfig":
         return pkgutil.resolve_name(f"olmo_rl.recipes.{RECIPES[recipe.lower()][0]}")()
     if path.suffix.lower() not in (".py", ".json", ".yaml", ".yml"):
         raise UsageError(
-            f"'{recipe}' is not a built-in recipe or a .yaml, .json or .py file. {suggest(recipe, RECIPES)}"
+            f"'{recipe}' is no built-in recipe, nor a .yaml, .json or .py file. {suggest(recipe, RECIPES)}"
         )
     if not path.is_file():
         raise UsageError(f"The recipe file {recipe} does not exist.")

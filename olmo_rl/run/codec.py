@@ -178,7 +178,7 @@ def _suggest_key(name: str, cls: type, prefix: str) -> str:
     paths = dict(key_paths(cls, prefix))
     elsewhere = [path for path in paths if path.endswith(f".{name}")]
     if elsewhere:
-        return f"Did you mean '{min(elsewhere, key=len)}'?"
+        return f"Did you mean {' or '.join(map(repr, sorted(elsewhere, key=len)[:2]))}?"
     return suggest(name, config_fields(cls)).replace("mean '", f"mean '{prefix}")
 
 

@@ -6,21 +6,26 @@ from typing import Any
 
 from olmo_core.config import Config
 from olmo_core.train import Duration, Trainer, TrainerConfig
-from olmo_core.train.callbacks import CheckpointerCallback
+from olmo_core.train.callbacks import CheckpointerCallback, WandBCallback
 
 from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
+from olmo_rl.evals.contamination import warn_of_overlap
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import load_hf_config, load_tokenizer
+from olmo_rl.run.codec import encode
+from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.store.files import check_format
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.rollouts import read_table
+from olmo_rl.train.diagnostics import DiagnosticsCallback
 from olmo_rl.train.eval_callback import EvalCallback
 from olmo_rl.train.export_callback import ExportCallback
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
 from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
 from olmo_rl.train.rollout_loader import check_settings
+from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 FORMAT = 1
 
@@ -30,7 +35,11 @@ def trainer_config(name: str = "run", steps: int = 100, save_every: int = 50) ->
     return TrainerConfig(
         save_folder=f"runs/{name}",
         max_duration=Duration.steps(steps),
-        callbacks={"checkpointer": CheckpointerCallback(save_interval=save_every), "export": ExportCallback()},
+        callbacks={
+            "checkpointer": CheckpointerCallback(save_interval=save_every),
+            "export": ExportCallback(),
+            "wandb": WandBCallback(enabled=False, project="olmo-rl"),
+        },
     )
 
 
@@ -44,11 +53,14 @@ class BaseRunConfig(Config, ABC):
     """OLMo-core's own: the save folder, the duration, and callbacks such as `checkpointer` and `export`."""
     threads: int | None = None
     """Each learner's CPU threads. Rounding depends on it, so a run records its count and resumes with it."""
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    """The Beaker job that `olmo-rl launch` submits."""
 
     def validate(self) -> None:
         """Checks values only: it reads no file and loads no model."""
         check_format("The config", self.format, FORMAT)
         self.model.validate()
+        self.launch.validate()
         if self.trainer.max_duration.value < 0:
             raise UsageError("The number of steps (trainer.max_duration.value) must be 0 or more.")
         if "://" in self.trainer.save_folder or not self.trainer.save_folder:
@@ -97,6 +109,7 @@ class RunConfig(BaseRunConfig):
 
     def build(self) -> Trainer:
         self.validate()
+        check_wandb(self.trainer.callbacks)
         load_hf_config(self.model.name)
         tokenizer = load_tokenizer(self.model.name)
         dataset = self.dataset.build(tokenizer)
@@ -104,6 +117,8 @@ class RunConfig(BaseRunConfig):
         eval_sets = self.eval.build(self.dataset, tokenizer)
         for prompts in eval_sets.values():
             self.data_loader.rewards.check(prompts.verifier_rows)
+        warn_of_overlap(dataset, eval_sets)
+        self.data_loader.try_verifiers()
         folder = RunFolder(self.trainer.save_folder)
         if steps := folder.checkpoint_steps():
             header, _ = read_table(folder.checkpoint(steps[-1]) / LEDGER_FILE, columns=[])
@@ -113,4 +128,6 @@ class RunConfig(BaseRunConfig):
         loader = self.data_loader.build(dataset, dp_process_group=module.dp_process_group)
         trainer = self.trainer.copy().build(module, loader)
         trainer.add_callback("olmo_rl_eval", EvalCallback(self.eval, eval_sets))
+        trainer.add_callback("olmo_rl_diagnostics", DiagnosticsCallback())
+        trainer.add_callback("olmo_rl_wandb", WandBRunCallback(encode(self, type(self))))
         return trainer

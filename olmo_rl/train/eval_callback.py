@@ -9,6 +9,7 @@ from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.sampling import evaluate
+from olmo_rl.evals.summary import metrics as summary_metrics
 from olmo_rl.train import _upstream
 from olmo_rl.train.rollout_loader import RolloutDataLoader
 
@@ -47,7 +48,8 @@ class EvalCallback(Callback):
             self._loader.module.record_metrics(self._loader.wait("evaluating", self._sample_all) or {})
 
     async def _sample_all(self) -> dict[str, float]:
-        loader, started, metrics = self._loader, time.perf_counter(), {}
+        loader, started = self._loader, time.perf_counter()
+        metrics: dict[str, float] = {}
         async with loader.borrow_engines() as (env, engine):
             for name, prompts in self.sets.items():
                 summary = await evaluate(
@@ -60,5 +62,8 @@ class EvalCallback(Callback):
                     out=loader.folder.evaluation(self.step, name),
                     version=self.step,
                 )
-                metrics |= {f"eval/{name}/{key}": value for key, value in summary.items() if isinstance(value, float)}
+                for key, value in summary_metrics(summary).items():
+                    metrics[f"eval/{name}/{key}"] = value
+                    # Over all sets, under the name that open-instruct's dashboards use.
+                    metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.sets)
         return metrics | {"time/evaluation": time.perf_counter() - started}

@@ -1,7 +1,9 @@
 """What is sampled for each step, and how it is scored."""
 
+import asyncio
 import logging
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +80,22 @@ class RolloutDataLoaderConfig(Config):
         self.validate()
         self.engine.check_installed()
         self.rewards.check(dataset.verifier_rows)
+
+    def try_verifiers(self) -> None:
+        """Loads the user's verifiers in a worker process, where one that cannot load is found early."""
+        functions = {name: v for name, v in self.rewards.verifiers.items() if isinstance(v, str) or not v.model}
+
+        async def start_and_close() -> None:
+            scorer = self.rewards.replace(verifiers=functions).build(self.max_tokens)
+            try:
+                await scorer.start()
+            finally:
+                await scorer.close()
+
+        if functions:
+            # A thread of its own, because a notebook's thread already runs an event loop.
+            with ThreadPoolExecutor(1) as executor:
+                executor.submit(asyncio.run, start_and_close()).result()
 
     def fixed_settings(self, dataset: "PromptDataset") -> dict[str, Any]:
         """What pending rollouts and the prompt cursor depend on, by config key."""

@@ -1,0 +1,38 @@
+# Every target sets up what it needs in .venv, and they work in any order.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test test-full test-gpu lint bench docs
+
+quickstart: .venv/.installed
+	$(BIN)/olmo-rl train quickstart
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal --durations 10
+
+test-full: lint
+	$(BIN)/pytest -m "not gpu"
+
+test-gpu: .venv/.installed-dev
+	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
+	$(BIN)/pytest -m gpu -rs
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-dev
+	$(BIN)/python scripts/bench/run.py
+
+docs: .venv/.installed
+	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+.venv/.installed: pyproject.toml constraints.txt
+	PYTHON=$(PYTHON) bash scripts/install.sh .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt
+	PYTHON=$(PYTHON) bash scripts/install.sh ".[vllm,ray,beaker,wandb,dev]"
+	touch $@ .venv/.installed
