@@ -17,6 +17,7 @@ _PUBLIC = {
     "learner.config": ["LearnerConfig"],
     "learner.core": ["Learner"],
     "learner.reference": ["ReferenceConfig"],
+    "learner.sampler": ["Sampler"],
     "nn.config": ["LoraConfig", "ModelConfig"],
     "nn.hub": ["load_tokenizer"],
     "objectives.policy": ["PolicyLossConfig"],

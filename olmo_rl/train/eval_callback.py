@@ -9,7 +9,6 @@ from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.sampling import evaluate
-from olmo_rl.evals.summary import metrics as summary_metrics
 from olmo_rl.train import _upstream
 from olmo_rl.train.rollout_loader import RolloutDataLoader
 
@@ -62,7 +61,9 @@ class EvalCallback(Callback):
                     out=loader.folder.evaluation(self.step, name),
                     version=self.step,
                 )
-                for key, value in summary_metrics(summary).items():
+                for key, value in summary.items():
+                    if not isinstance(value, float):
+                        continue
                     metrics[f"eval/{name}/{key}"] = value
                     # Over all sets, under the name that open-instruct's dashboards use.
                     metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.sets)

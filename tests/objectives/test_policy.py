@@ -61,7 +61,7 @@ def test_the_kl_term_is_added():
     assert loss == pytest.approx([term + 0.1 * math.log(p / 0.1) for term, p in zip(plain, NEW, strict=True)])
 
 
-@pytest.mark.parametrize("estimator, expected", enumerate([0.693147, 0.240227, 0.193147, 1.039721]))
+@pytest.mark.parametrize("estimator, expected", [(0, 0.693147), (1, 0.240227), (2, 0.193147), (3, 1.039721)])
 def test_kl_estimators(estimator, expected):
     new, reference = torch.tensor(0.5).log(), torch.tensor(0.25).log()
     assert kl_estimate(estimator, new, reference, torch.tensor(1.5)).item() == pytest.approx(expected, abs=1e-6)
