@@ -7,10 +7,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from olmo_core.config import Config
 
 from olmo_rl.engines.pool import EnginePool
+from olmo_rl.engines.ray.node import parse_address
 from olmo_rl.errors import UsageError, require_extra, suggest
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
+
+# The run's guarantees rest on these, or other settings here choose them.
+_RESERVED_VLLM_ARGS = {
+    *("model", "load_format", "dtype", "max_model_len", "max_num_seqs", "gpu_memory_utilization", "logprobs_mode"),
+    *("weight_transfer_config", "worker_extension_cls", "distributed_executor_backend"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+}
 
 
 @dataclass
@@ -62,6 +70,10 @@ class EngineConfig(Config):
             raise UsageError(f"engine.gpu_memory is a share, above 0 and at most 1, not {self.gpu_memory}.")
         if self.kind == "torch" and self.tensor_parallel > 1:
             raise UsageError("The torch engine has no tensor parallelism. Set engine.kind=vllm or tensor_parallel=1.")
+        if reserved := sorted(self.vllm_args.keys() & _RESERVED_VLLM_ARGS):
+            raise UsageError(f"Remove '{reserved[0]}' from engine.vllm_args: the other engine settings decide it.")
+        if self.ray_address is not None:
+            parse_address(self.ray_address)
 
     def check_installed(self) -> None:
         """Apart from `validate`, since a laptop that only submits the run needs neither package."""

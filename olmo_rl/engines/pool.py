@@ -220,7 +220,7 @@ class EnginePool:
                 return
             if self.restarts >= self._max_restarts:
                 return self._end(
-                    f"An engine failed after {self.restarts} restarts, the most that engine.max_restarts allows: {cause}"
+                    f"An engine failed after {self.restarts} restarts, all that engine.max_restarts allows: {cause}"
                 )
             self.restarts += 1
             log.warning("Restarting engine %d (%d of %d): %s", index, self.restarts, self._max_restarts, cause)

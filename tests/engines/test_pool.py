@@ -12,6 +12,7 @@ from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.protocol import Request, Sampling
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.types import Completion
+from tests.engines.waiting import asynchronous, until
 
 
 class Scripted:
@@ -82,12 +83,6 @@ def request(name, samples=1):
     return Request(name, (1,), tuple(range(samples)), Sampling(max_tokens=8))
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
 @contextlib.asynccontextmanager
 async def running(count, **options):
     """A pool with weights, and every engine that it has made so far."""
@@ -111,12 +106,6 @@ async def submit(pool, made, *requests):
     tasks = [asyncio.create_task(pool.generate(one)) for one in requests]
     await until(lambda: all(any(one.id in engine.requests for engine in made) for one in requests))
     return tasks
-
-
-def asynchronous(test):
-    import functools
-
-    return functools.wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
 
 
 @pytest.fixture(autouse=True)

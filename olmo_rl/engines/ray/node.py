@@ -14,13 +14,18 @@ from olmo_rl.engines._upstream import start_ray_node
 from olmo_rl.errors import RunError, UsageError
 
 
-def split_address(address: str) -> tuple[str, int]:
-    """The IP address and port of `host:port`."""
+def parse_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise UsageError(f"The Ray address '{address}' must have the form host:port, such as 10.0.0.1:6379.")
+    return host, int(port)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """The IP address and port of `host:port`."""
+    host, port = parse_address(address)
     try:
-        return socket.gethostbyname(host), int(port)
+        return socket.gethostbyname(host), port
     except (OSError, UnicodeError) as error:
         raise UsageError(f"The host of the Ray address '{address}' cannot be found: {error}") from None
 

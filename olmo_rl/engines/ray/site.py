@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from olmo_rl.engines.ray.node import address_towards, is_listening, is_loopback, ray_environment, split_address
-from olmo_rl.engines.remote.wire import Peer, launch_here
+from olmo_rl.engines.remote.wire import Peer, launch_here, uninterrupted
 from olmo_rl.errors import RunError, UsageError
 
 START_SECONDS = 300.0
@@ -70,7 +70,7 @@ class RaySite:
             return await self._placer.call("run", index, module, dict(variables))
         finally:
             with contextlib.suppress(RunError, TimeoutError):
-                await asyncio.wait_for(self._placer.call("stop", index), STOP_SECONDS)
+                await uninterrupted(asyncio.wait_for(self._placer.call("stop", index), STOP_SECONDS))
 
 
 def _has_token() -> bool:

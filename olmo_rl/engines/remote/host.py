@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import math
 import os
 import socket
@@ -108,4 +109,5 @@ class Host:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # Imports and token lists make millions of objects, and hardly any cycles.
     asyncio.run(serve(Host()))

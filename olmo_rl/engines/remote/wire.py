@@ -10,11 +10,12 @@ import secrets
 import sys
 import traceback
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from olmo_rl.distributed.tether import POLL_SECONDS, Tether
 from olmo_rl.errors import RunError, UsageError
 
+T = TypeVar("T")
 Launch = Callable[[str, Mapping[str, str]], Coroutine[Any, Any, int]]
 """Runs a module with more environment variables, and returns its exit status. Cancelling kills the process."""
 
@@ -31,8 +32,17 @@ async def launch_here(module: str, variables: Mapping[str, str]) -> int:
         while tether.alive:
             await asyncio.sleep(POLL_SECONDS)
     finally:
-        status = await asyncio.to_thread(tether.end)
+        status = await uninterrupted(asyncio.to_thread(tether.end))
     return status
+
+
+async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
+    """Lets a cancellation through only once the cleanup has ended."""
+    task = asyncio.create_task(cleanup)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
 
 
 def _write(writer: asyncio.StreamWriter, message: tuple[Any, ...]) -> None:
