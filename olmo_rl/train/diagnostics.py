@@ -1,0 +1,208 @@
+"""Tells what is wrong with a run, from its metrics: one warning for each fault, with the option to change.
+
+Each check is a pure function of the rows of `metrics.jsonl` so far. It looks at several steps, and keeps quiet about
+what training is already curing.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from olmo_core.train.callbacks import Callback
+
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.metrics import read_metrics
+from olmo_rl.train.rollout_loader import RolloutDataLoader
+
+log = logging.getLogger(__name__)
+
+WINDOW = 10
+"""The steps that a check looks back on."""
+PATIENCE = 50
+"""After this many steps, a fault is no longer taken to be passing."""
+
+Rows = Sequence[Mapping[str, float | None]]
+_CORRECT, _GAP = "objective/verifiable_correct_rate", "debug/vllm_vs_local_logprob_diff_mean"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the checks must know besides metrics."""
+
+    max_tokens: int
+    max_staleness: int = 1
+    reward_scale: float = 1.0
+    top_p: float = 1.0
+    takes_turns: bool = False
+    learners: int = 1
+    engines: int = 1
+    devices_per_engine: int = 1
+
+
+def truncation(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[-WINDOW:]
+    stopped = _mean(recent, "val/stop_rate", 1.0)
+    if len(recent) < WINDOW or stopped >= 0.5:
+        return None
+    # Reward beyond what the finished completions could earn shows that this task does not need them to finish.
+    is_harmless = _mean(rows[-3:], "objective/verifiable_reward") > (stopped + (1 - stopped) / 4) * setup.reward_scale
+    if is_harmless or _rise(recent, "val/stop_rate") > 0.1:
+        return None
+    return (
+        f"{1 - stopped:.0%} of the completions of the last {WINDOW} steps were cut off at {setup.max_tokens} tokens. "
+        "Raise --max-tokens (in a new --save-folder), or check that the chat template lets the model end its turn."
+    )
+
+
+def filtering(rows: Rows, setup: Setup) -> str | None:
+    is_learning = _mean(rows[-3:], _CORRECT) - _mean(rows[:3], _CORRECT) > 0.1
+    recent = rows[-(steps := PATIENCE if is_learning else WINDOW) :]
+    share = _share(recent, "batch/filtered_prompts", "batch/total_prompts")
+    if len(recent) < steps or share <= 0.5:
+        return None
+    correct = _mean(recent, _CORRECT)
+    advice = (
+        "Set data_loader.retire_pass_rate=1 to stop sampling solved prompts, or use harder --data."
+        if correct >= 0.5
+        else "Raise data_loader.samples_per_prompt, use easier --data, or try the verifier with `olmo-rl score`."
+    )
+    return (
+        f"{share:.0%} of the groups of the last {steps} steps were filtered because their rewards were all equal "
+        f"({correct:.0%} of completions are correct). {advice}"
+    )
+
+
+def disagreement(rows: Rows, setup: Setup) -> str | None:
+    """With the same weights, the gap should be rounding. Stale weights widen it by design, so those get more room."""
+    recent = rows[-WINDOW:]
+    on_policy = _values([row for row in recent if row.get("batch/staleness_max") == 0], _GAP)
+    if on_policy and (gap := median(on_policy)) > 0.05:
+        advice = (
+            "Set data_loader.top_p=1."
+            if setup.top_p < 1
+            else "Try data_loader.engine.precision=float32; data_loader.engine.verify_weights=true checks the weights."
+        )
+        return f"The sampler and the learner disagree: on the same weights, log-probs differ by {gap:.2g}. {advice}"
+    if len(recent) == WINDOW and (share := median(_values(recent, "val/rho_clipfrac") or [0])) > 0.2:
+        return (
+            f"The sampler and the learner disagree: {share:.0%} of tokens have a probability ratio outside its limits. "
+            "Lower train_module.optim.lr, or --max-staleness (in a new --save-folder)."
+        )
+    return None
+
+
+def entropy_collapse(rows: Rows, setup: Setup) -> str | None:
+    """Low entropy is a fault only while there is something left to learn, and the reward has stopped rising."""
+    first, now = _mean(rows[:3], "policy/entropy_avg"), _mean(rows[-WINDOW:], "policy/entropy_avg", 1.0)
+    if len(rows) < 2 * WINDOW or now >= min(0.1, first / 5) or _mean(rows[-WINDOW:], _CORRECT) > 0.9:
+        return None
+    if _rise(rows[-2 * WINDOW :], "scores") > 0.02 * abs(setup.reward_scale):
+        return None
+    return (
+        f"Entropy has collapsed from {first:.2f} to {now:.3f} and the reward has stopped rising: the policy no longer "
+        "explores. Lower train_module.optim.lr, or raise train_module.loss.clip_high or train_module.loss.kl_weight."
+    )
+
+
+def verifier_timeouts(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[-WINDOW:]
+    share = _share(recent, "verifier/timeouts", "batch/episodes")
+    if share <= 0.02 or sum(_values(recent, "verifier/timeouts")) < 5:
+        return None
+    return (
+        f"Verifiers timed out on {share:.0%} of recent completions, which then count as wrong. Raise "
+        "data_loader.rewards.timeout, or lower data_loader.rewards.workers if the machine is short of cores."
+    )
+
+
+def idling(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[1:][-WINDOW:]  # The first step waits for a whole batch, however the work is split.
+    if len(recent) < WINDOW or setup.takes_turns or not _mean(recent, "time/total"):
+        return None
+    waiting, generating, scoring = (
+        min(1.0, _share(recent, f"time/{name}", "time/total"))
+        for name in ("trainer_waiting_for_data", "generation", "reward")
+    )
+    if waiting <= 0.5 and generating >= 0.5:
+        return None
+    who, idle = ("The learner sat", waiting) if waiting > 1 - generating else ("The engines sat", 1 - generating)
+    if waiting > 0.5 and scoring > generating and generating < 0.5:
+        advice = "Scoring is the slow part: raise data_loader.rewards.workers."
+    elif setup.max_staleness == 0:
+        advice = "At --max-staleness 0 they wait for each other: raise it, or set data_loader.engine.take_turns=true."
+    else:
+        advice = _better_split(setup, 1 - waiting, generating)
+    return f"{who} idle for {idle:.0%} of the last {WINDOW} steps. {advice}"
+
+
+def _better_split(setup: Setup, learner_busy: float, engines_busy: float) -> str:
+    """The split of the same devices whose slower side is fastest, if work divides evenly."""
+    devices = setup.learners + setup.engines * setup.devices_per_engine
+    splits = [(devices - n * setup.devices_per_engine, n) for n in range(1, devices)]
+    learners, engines = min(
+        (split for split in splits if split[0] > 0),
+        key=lambda split: max(learner_busy * setup.learners / split[0], engines_busy * setup.engines / split[1]),
+    )
+    if engines != setup.engines:
+        return (
+            f"On the same {devices} devices, try {learners} for learners (now {setup.learners}) and "
+            f"data_loader.engine.count={engines} (now {setup.engines})."
+        )
+    if learner_busy < engines_busy:
+        return "Raise data_loader.engine.count, or --max-staleness if a few long completions hold up each batch."
+    return "Add learners (torchrun's --nproc-per-node), or set data_loader.engine.take_turns=true to share a device."
+
+
+Check = Callable[[Rows, Setup], str | None]
+CHECKS: tuple[Check, ...] = (truncation, filtering, disagreement, entropy_collapse, verifier_timeouts, idling)
+
+
+def _values(rows: Rows, name: str) -> list[float]:
+    return [value for row in rows if (value := row.get(name)) is not None]
+
+
+def _mean(rows: Rows, name: str, default: float = 0.0) -> float:
+    return fmean(_values(rows, name) or [default])
+
+
+def _share(rows: Rows, part: str, whole: str) -> float:
+    return sum(_values(rows, part)) / (sum(_values(rows, whole)) or 1)
+
+
+def _rise(rows: Rows, name: str) -> float:
+    """From the first half of the rows to the second."""
+    return _mean(rows[len(rows) // 2 :], name) - _mean(rows[: len(rows) // 2], name)
+
+
+@dataclass
+class DiagnosticsCallback(Callback):
+    """Logs each check's warning once, on rank 0. It needs a `RolloutDataLoader`."""
+
+    def pre_train(self) -> None:
+        self._checks: list[Check] = []
+        self._rows: list[Mapping[str, float | None]] = []
+        loader = self.trainer.data_loader
+        if isinstance(loader, RolloutDataLoader) and loader.coordinator is not None:
+            self._checks = list(CHECKS)
+            self._rows += read_metrics(RunFolder(self.trainer.save_folder).metrics)
+            self._setup = Setup(
+                max_tokens=loader.config.max_tokens,
+                max_staleness=loader.config.max_staleness,
+                reward_scale=loader.config.rewards.scale,
+                top_p=loader.config.top_p,
+                takes_turns=loader.pool.takes_turns,
+                learners=loader.module.control.size,
+                engines=loader.config.engine.count,
+                devices_per_engine=loader.config.engine.tensor_parallel,
+            )
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if "scores" not in metrics or not self._checks:
+            return
+        self._rows.append(dict(metrics))
+        del self._rows[3:-PATIENCE]  # No check reads the steps between the first few and the last.
+        for check in self._checks[:]:
+            if warning := check(self._rows, self._setup):
+                self._checks.remove(check)
+                log.warning(warning)
