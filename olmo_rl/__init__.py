@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "data.config": ["PromptDatasetConfig", "SourceConfig"],
+    "data.preferences": ["PreferenceDatasetConfig"],
     "engines.config": ["EngineConfig"],
     "errors": ["RunError", "UsageError"],
     "evals.config": ["EvalConfig"],
@@ -24,11 +25,14 @@ _PUBLIC = {
     "recipes.catalog": ["load_recipe"],
     "rewards.config": ["RewardConfig", "VerifierConfig"],
     "run.config": ["RunConfig"],
+    "run.reward_config": ["RewardModelRunConfig"],
     "run.start": ["start_run"],
     "train.eval_callback": ["EvalCallback"],
     "train.export_callback": ["ExportCallback"],
     "train.keepalive": ["KeepaliveCallback"],
     "train.policy_module": ["PolicyTrainModuleConfig"],
+    "train.reward_loader": ["PreferenceDataLoaderConfig"],
+    "train.reward_module": ["RewardTrainModuleConfig"],
     "train.rollout_config": ["RolloutDataLoaderConfig"],
     "types": ["Datum"],
 }

@@ -12,10 +12,10 @@ import torch
 from olmo_core.distributed import checkpoint
 from torch import Tensor
 
-from olmo_rl.errors import UsageError, suggest
+from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.config import LearnerConfig
-from olmo_rl.learner.optimizer import build_optimizer, optimizer_state
+from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.sharded import Pass, ShardedModel, copy_into
 from olmo_rl.learner.weights import MergedWeights, whole
@@ -73,6 +73,8 @@ class Learner:
         self.optim = build_optimizer(config.optim, self.model)
         self._trained = {name: value for name, value in self.policy.parameters.items() if value.requires_grad}
         self._witness = Witness(self.ranks.dp_rank)
+        self.version = 0
+        """Counts the changes to the weights since this learner was built."""
         self.zero_grads()
 
     def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
@@ -151,8 +153,8 @@ class Learner:
             self._witness.watch(logprobs, work, batch)
         logprobs.retain_grad()
         terms.sum().backward()
-        assert logprobs.grad is not None
-        for index, finite in work.split(terms.isfinite() & logprobs.grad.isfinite()).items():
+        slopes = terms if logprobs.grad is None else logprobs.grad
+        for index, finite in work.split(terms.isfinite() & slopes.isfinite()).items():
             self._samples[batch.name(index)] = bool(finite.all()) and self._samples.get(batch.name(index), True)
 
     def optim_step(self, **settings: Any) -> StepResult:
@@ -160,10 +162,7 @@ class Learner:
 
         Keywords such as `lr`, `betas`, `eps` and `weight_decay` change the optimizer's settings from this step on.
         """
-        for name in settings.keys() - self.optim.defaults.keys():
-            raise UsageError(f"The optimizer has no setting '{name}'. {suggest(name, self.optim.defaults)}")
-        for group in self.optim.param_groups:
-            group.update(settings)
+        change_settings(self.optim, settings)
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         self.ranks.sum_replicated(gradients)
         norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
@@ -178,6 +177,7 @@ class Learner:
                     self._trained.values(), self.config.max_grad_norm, torch.tensor(norm)
                 )
             self.optim.step()
+            self.version += 1
             result = StepResult(norm, False, [], [visit for _, _, visits in reports for visit in visits])
         self.zero_grads()
         return result
@@ -213,6 +213,7 @@ class Learner:
             for name, tensors in optimizer_state(self.optim, self._trained).items():
                 for key, tensor in tensors.items():
                     copy_into(tensor, state["optim"]["state"][name][key])
+        self.version += 1
         self.zero_grads()
 
     def save_state(self, folder: str | Path) -> None:

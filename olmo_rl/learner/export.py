@@ -17,8 +17,10 @@ from olmo_rl.nn.architecture import hf_name
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder
 from olmo_rl.nn.transformer import build_transformer
-from olmo_rl.nn.weights import FolderWeights, save_hf_folder
+from olmo_rl.nn.weights import FolderWeights, save_hf_folder, save_tokenizer
 
+TEMPLATE_FILE = "chat_template.jinja"
+"""In a reward model's checkpoint: how its pairs were rendered, and so how its users must render."""
 _SCORE = "lm_head.score.weight"
 
 
@@ -42,12 +44,14 @@ def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge:
         dcp.load(state, storage_reader=reader, no_dist=True)
         return state[f"model.{name}"]
 
+    template = (checkpoint / TEMPLATE_FILE).read_bytes().decode() if (checkpoint / TEMPLATE_FILE).is_file() else None
     if model.lora is not None and not merge:
         _write_adapter(model, {hf_name(name, hf_config): read(name) for name in saved}, out)
+        save_tokenizer(model.name, out, template)
         return
     shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.items()}
     exported = classifier_config(model) if _SCORE in saved else model.engine_config()
-    save_hf_folder(MergedWeights(shapes, read, hf_config, model.lora), exported, model.name, out)
+    save_hf_folder(MergedWeights(shapes, read, hf_config, model.lora), exported, model.name, out, template)
 
 
 def classifier_config(model: ModelConfig) -> Any:
@@ -79,5 +83,4 @@ def _write_adapter(model: ModelConfig, tensors: dict[str, torch.Tensor], out: Pa
     }
     out.mkdir(parents=True, exist_ok=True)
     save_file(renamed, out / "adapter_model.safetensors", {"format": "pt"})
-    load_tokenizer(model.name).save_pretrained(out)
     (out / "adapter_config.json").write_text(json.dumps(settings, indent=2))

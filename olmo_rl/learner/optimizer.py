@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from olmo_core.optim import OptimConfig
 from torch import Tensor, nn
+
+from olmo_rl.errors import UsageError, suggest
 
 
 def build_optimizer(config: OptimConfig, model: nn.Module) -> torch.optim.Optimizer:
@@ -14,6 +17,18 @@ def build_optimizer(config: OptimConfig, model: nn.Module) -> torch.optim.Optimi
     if getattr(config, "fused", False) is None and getattr(config, "foreach", None) is None and not config.compile:
         config = dataclasses.replace(config, fused=True)  # type: ignore[call-arg]
     return config.build(model)
+
+
+def change_settings(optim: torch.optim.Optimizer, settings: Mapping[str, Any]) -> None:
+    """Sets them in every parameter group."""
+    for name, value in settings.items():
+        if name not in optim.defaults:
+            raise UsageError(f"The optimizer has no setting '{name}'. {suggest(name, optim.defaults)}")
+        numbers = np.asarray(value, dtype=float)
+        if numbers.shape != np.shape(optim.defaults[name]) or not np.all((numbers >= 0) & np.isfinite(numbers)):
+            raise UsageError(f"The optimizer's {name} cannot be {value!r}: give a value like {optim.defaults[name]}.")
+    for group in optim.param_groups:
+        group.update(settings)
 
 
 @torch.no_grad()
@@ -30,8 +45,8 @@ def optimizer_state(optim: torch.optim.Optimizer, trained: Mapping[str, Tensor])
         optim.step()
         for parameter, gradient in zip(trained.values(), gradients, strict=True):
             parameter.grad = gradient
-            for value in optim.state[parameter].values():
-                value.zero_()
+            if "step" in optim.state[parameter]:
+                optim.state[parameter]["step"].zero_()
         for group, rate in zip(optim.param_groups, rates, strict=True):
             group["lr"] = rate
     return {name: dict(optim.state[parameter]) for name, parameter in trained.items()}

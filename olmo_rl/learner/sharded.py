@@ -67,6 +67,9 @@ class ShardedModel:
             for name, parameter in self.module.named_parameters()
         }
         """This rank's shards, by OLMo-core's names. A tied head appears once, as the embedding."""
+        wanted = {hf_name(name, self.hf_config) for name in self.parameters}
+        if extra := [name for name in source.shapes if name.startswith("model.") and name not in wanted]:
+            raise UsageError(f"The weights of '{model.name}' do not fit its config, which has no place for {extra[0]}.")
         for name, parameter in self.parameters.items():
             copy_into(parameter, self._initial_value(name, tuple(parameter.shape), source, model.name))
 

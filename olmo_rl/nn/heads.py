@@ -1,4 +1,4 @@
-"""Output heads that compute only at a pack's targets. The work is inside their `forward`, where FSDP has the weights."""
+"""Output heads that compute only at a pack's targets. All work is in `forward`, where FSDP has the weights."""
 
 from typing import Any, NamedTuple
 

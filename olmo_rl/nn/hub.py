@@ -70,7 +70,10 @@ def load_hf_config(name: str) -> Any:
         )
     if fields.get("quantization_config"):
         raise UsageError(f"The model '{name}' is quantized, and cannot be trained. Use its unquantized version.")
-    hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators raise their own kinds.
+        raise UsageError(f"{folder / 'config.json'} is not a valid config: {error}") from error
     if hf_config.hidden_act != "silu":
         raise UsageError(f"The model '{name}' has hidden_act '{hf_config.hidden_act}'; only 'silu' is supported.")
     by_layer = [rope for rope in hf_config.rope_parameters.values() if isinstance(rope, dict)]

@@ -40,6 +40,7 @@ def random_preset_config(preset: str) -> Any:
     from olmo_core.nn.transformer import TransformerConfig
 
     config = getattr(TransformerConfig, preset)(VOCAB_SIZE, attn_backend=AttentionBackendName.torch)
-    hf_config = get_hf_config(config.build(init_device="meta"))
-    hf_config.update({**TOKEN_IDS, "max_position_embeddings": 32768})
+    model = config.build(init_device="meta")
+    hf_config = get_hf_config(model)
+    hf_config.update({**TOKEN_IDS, "max_position_embeddings": 32768, "head_dim": model.blocks["0"].attention.head_dim})
     return hf_config

@@ -1,4 +1,4 @@
-"""Small random models with a byte-level tokenizer, made on demand, so that a first run and the tests need no download."""
+"""Small random models with a byte-level tokenizer, made on demand, so that trying things needs no download."""
 
 import os
 import shutil

@@ -47,17 +47,26 @@ class FolderWeights:
         return ((name, self.read(name)) for name in self.shapes)
 
 
-def save_hf_folder(weights: Weights, hf_config: Any, tokenizer_from: str, out: Path) -> None:
+def save_hf_folder(
+    weights: Weights, hf_config: Any, tokenizer_from: str, out: Path, chat_template: str | None = None
+) -> None:
     """Writes a folder that transformers loads. Every rank calls it, and rank 0 writes."""
     if get_rank() == 0:
-        _write_folder(weights, hf_config, tokenizer_from, Path(out))
+        _write_folder(weights, hf_config, tokenizer_from, Path(out), chat_template)
     else:
         for _ in weights.tensors():
             pass
     barrier()
 
 
-def _write_folder(weights: Weights, hf_config: Any, tokenizer_from: str, out: Path) -> None:
+def save_tokenizer(model_name: str, out: Path, chat_template: str | None) -> None:
+    """Copies a model's tokenizer, with another chat template if one is given."""
+    tokenizer = load_tokenizer(model_name)
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    tokenizer.save_pretrained(out)
+
+
+def _write_folder(weights: Weights, hf_config: Any, tokenizer_from: str, out: Path, chat_template: str | None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     # The config goes last, so that a folder whose export was cut short is not taken for a model.
     for stale in [out / "config.json", *out.glob("model*.safetensors"), out / "model.safetensors.index.json"]:
@@ -74,7 +83,7 @@ def _write_folder(weights: Weights, hf_config: Any, tokenizer_from: str, out: Pa
     if len(set(files.values())) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    load_tokenizer(tokenizer_from).save_pretrained(out)
+    save_tokenizer(tokenizer_from, out, chat_template)
     generation = model_folder(tokenizer_from, weights=False) / "generation_config.json"
     if generation.is_file() and not generation.parent.samefile(out):
         shutil.copyfile(generation, out / generation.name)

@@ -15,7 +15,7 @@ Terms = tuple[Tensor, dict[str, Tensor]]
 TokenLoss = Callable[[Tensor, Tensor, Inputs], Terms]
 """From (log-probs, detached entropies, `loss_fn_inputs`) to a loss and metrics, all flat over a pack's targets.
 
-A token's loss must depend on that token alone, since samples share packs. Inputs other than `target_tokens` are float32.
+A token's loss must depend on that token alone, since samples share packs. All inputs but the targets are float32.
 """
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 RECIPES = {
     "tiny": ("laptop:tiny", "A small random model learns a toy task in seconds. No download."),
     "quickstart": ("laptop:quickstart", "SmolLM2-135M-Instruct learns to answer sums, in minutes on a laptop."),
+    "reward-model": ("reward_model:reward_model", "SmolLM2-135M-Instruct learns to score replies from ranked pairs."),
     "one-gpu": ("cluster:one_gpu", "Qwen3-0.6B on GSM8K. The learner and vLLM share one GPU."),
     "qwen3-4b-dapo-math": ("cluster:qwen3_4b_dapo_math", "Qwen3-4B on DAPO math: 4 learners and 4 vLLM engines."),
     "olmo3-7b-math": ("cluster:olmo3_7b_math", "OLMo 3 7B on DAPO math, on 4 nodes: 8 learners and 24 engines."),

@@ -78,3 +78,17 @@ def assert_close(found, expected, tolerance=1e-5):
 
 def assert_same(found, expected):
     assert_close(found, expected, 0)
+
+
+def assert_near_gradients(found, expected):
+    """As near as bfloat16 allows."""
+    for name, gradient in expected.items():
+        assert found[name].dtype == torch.float32
+        assert 0 < (found[name] - gradient).norm() < 0.05 * gradient.norm(), name
+
+
+def train(learner, steps=2, first=0):
+    for step in range(first, first + steps):
+        learner.forward_backward(make_data(2, 2, seed=step), "cross_entropy")
+        learner.optim_step(lr=3e-3)
+    return learner

@@ -1,0 +1,152 @@
+"""Measures the learner, and prints JSON.
+
+shared   forward and backward on a 256-token prompt with 8 replies of 96, with and without shared prefixes;
+         its FLOPs a second against the matmul peak; the witness's cost
+small    a step of the quickstart's shape, optimizer included
+memory   peak memory by length, with a 151,936-word vocabulary on a two-layer model
+"""
+
+import argparse
+import json
+import random
+import resource
+import statistics
+import sys
+import time
+
+import psutil
+import torch
+from transformers import Qwen3Config
+
+from olmo_rl.learner.config import LearnerConfig
+from olmo_rl.learner.witness import Witness
+from olmo_rl.nn.config import LoraConfig, ModelConfig
+from olmo_rl.nn.packing import Pack, Packing
+from olmo_rl.nn.tiny import random_model_folder
+from olmo_rl.run.process import tune_cpu
+from olmo_rl.types import Datum
+
+VOCABULARY = 151_936
+
+
+def make_data(groups, prompt_tokens, samples, reply_tokens, vocabulary):
+    """Random tokens, so nothing but a group's prompt is shared."""
+    rng, data = random.Random(0), []
+    for group in range(groups):
+        prompt = rng.choices(range(vocabulary), k=prompt_tokens)
+        for sample in range(samples):
+            tokens = prompt + rng.choices(range(vocabulary), k=reply_tokens)
+            inputs = {"target_tokens": tokens[1:], "weights": [1e-3] * (len(tokens) - 1)}
+            data.append(Datum(tokens[:-1], inputs, prompt_tokens - 1, f"{group}.{sample}"))
+    return data
+
+
+def seconds(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def summary(values):
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def matmul_peak(device):
+    """The best float32 rate over several sizes and tries."""
+    rates = []
+    for size in (512, 1024, 2048):
+        a, b, out = torch.randn(3, size, size, device=device)
+        rates += [2 * size**3 / seconds(lambda a=a, b=b, out=out: torch.mm(a, b, out=out)) for _ in range(5)]
+    return max(rates)
+
+
+def useful_flops(learner, data):
+    """Forward and backward, with a shared token counted once, and nothing counted for work that is done again."""
+    batch, config = learner.policy.read(data, 1.0), learner.policy.hf_config
+    pack = Pack(batch.sequences, batch.first_targets)
+    weights = sum(parameter.numel() for parameter in learner.model.blocks.parameters() if parameter.ndim == 2)
+    head = len(pack.target_rows.unique()) * config.hidden_size * config.vocab_size
+    width = config.num_attention_heads * learner.model.blocks["0"].attention.head_dim
+    attention = 2 * width * config.num_hidden_layers * int((pack.positions + 1).sum())
+    return 6 * (len(pack.tokens) * weights + head + attention)
+
+
+def time_witness(learner, data):
+    """Its hooks are timed by themselves, since they take far less than two runs differ by."""
+    batch = learner.policy.read(data, 1.0, ["weights"])
+    total = 0.0
+    for work in learner.policy.passes(batch, learner.packing):
+        logprobs = torch.zeros(len(work.pack.target_rows), requires_grad=True)
+        total += seconds(Witness(0).watch, logprobs, work, batch) + seconds(logprobs.sum().backward)
+    return total
+
+
+def shared(args):
+    tune_cpu(torch.get_num_threads())
+    learner = LearnerConfig(precision="float32").build(ModelConfig(args.model))
+    data = make_data(1, 256, 8, 96, learner.model.vocab_size)
+
+    def run(share, witness=True):
+        learner.packing, learner.config.witness = Packing(learner.config.pack_tokens, share=share), witness
+        learner.zero_grads()
+        return seconds(learner.forward_backward, data, "cross_entropy")
+
+    run(share=False)
+    rounds = [(run(True), run(True, False), run(False), matmul_peak(learner.device)) for _ in range(args.repeats)]
+    with_prefix, unwitnessed, without_prefix, peaks = zip(*rounds, strict=True)
+    flops = useful_flops(learner, data)
+    return {
+        "seconds": summary(with_prefix),
+        "seconds_without_witness": summary(unwitnessed),
+        "seconds_without_shared_prefix": summary(without_prefix),
+        "speedup": summary([plain / ours for plain, ours in zip(without_prefix, with_prefix, strict=True)]),
+        "matmul_peak_gflops": max(peaks) / 1e9,
+        "share_of_peak": summary([flops / taken / max(peaks) for taken in with_prefix]),
+        "witness_share": time_witness(learner, data) / statistics.median(with_prefix),
+        "peak_mib": peak_mib(),
+    }
+
+
+def small(args):
+    tune_cpu(torch.get_num_threads())
+    lora = LoraConfig(args.lora_rank) if args.lora_rank else None
+    learner = LearnerConfig(max_grad_norm=1.0).build(ModelConfig(args.model, lora))
+    data = make_data(8, 25, 8, 10, learner.model.vocab_size)
+    rounds = [
+        (seconds(learner.forward_backward, data, "cross_entropy"), seconds(learner.optim_step))
+        for _ in range(args.repeats + 1)
+    ]
+    passes, steps = zip(*rounds[1:], strict=True)
+    return {"forward_backward_seconds": summary(passes), "optim_step_seconds": summary(steps), "peak_mib": peak_mib()}
+
+
+def memory(args):
+    shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=2, head_dim=32, tie_word_embeddings=True, **shape)
+    folder = random_model_folder("wide-vocabulary", lambda: config)
+    learner = LearnerConfig(precision="float32", pack_tokens=8192).build(ModelConfig(str(folder)))
+    idle = psutil.Process().memory_info().rss / 2**20
+    rows = []
+    for length in (2048, 4096, 6144, 8192):  # Rising, since the process's peak never falls.
+        learner.forward_backward(make_data(1, 1, 1, length, VOCABULARY), "cross_entropy")
+        learner.zero_grads()
+        whole_logits = length * VOCABULARY * 4 / 2**20
+        rows.append({"tokens": length, "peak_above_idle_mib": peak_mib() - idle, "whole_logits_mib": whole_logits})
+    return rows
+
+
+if __name__ == "__main__":
+    cases = {"shared": shared, "small": small, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--lora-rank", type=int, help="for the small case")
+    arguments = parser.parse_args()
+    print(json.dumps({"threads": torch.get_num_threads(), arguments.case: cases[arguments.case](arguments)}, indent=2))
