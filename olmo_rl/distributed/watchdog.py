@@ -68,6 +68,8 @@ class Watchdog:
             _tell_torchrun(first := self._post_cause(own))
             return first
         first = self._post_cause(own)
+        if self._peers:
+            time.sleep(3 * TICK_SECONDS)  # The store may live in this process: let the others read it first.
         _tell_torchrun(first)
         return None if first == own else first
 

@@ -59,7 +59,7 @@ def decode(data: Any, hint: Any, key: str = "", base: Any = None) -> Any:
             merged = dict(base) if isinstance(base, Mapping) and data else {}
             for name, item in data.items():
                 merged[name] = decode(item, args[1] if args else Any, f"{key}.{name}", merged.get(name))
-            return {name: item for name, item in merged.items() if item is not None or not args or args[1] is Any}
+            return merged
         if origin in (list, tuple, Sequence) and data is not None:
             items = _decode_items(data, args[0] if args else Any, key, base)
             if origin is tuple and ... not in args and len(items) != len(args):

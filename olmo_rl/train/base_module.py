@@ -18,6 +18,7 @@ from olmo_rl.distributed.watchdog import Watchdog
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
+from olmo_rl.nn.weights import save_hf_folder
 from olmo_rl.store.files import write_error
 from olmo_rl.store.model_record import write_model_record
 from olmo_rl.train.bookkeeping import BookkeepingCallback, set_trainer_options
@@ -75,7 +76,7 @@ class LearnerTrainModule(TrainModule):
     @property
     def outcome(self) -> Literal["finished", "interrupted", "failed"]:
         """How the run ended. A task that is solved early counts as finished."""
-        if self.bookkeeping.failure is not None:
+        if self.bookkeeping.raised or self.bookkeeping.failure is not None:
             return "failed"
         is_complete = self.trainer.global_step >= (self.trainer.max_steps or 0)
         return "finished" if is_complete or self.bookkeeping.solved or not self.trainer.is_canceled else "interrupted"
@@ -97,6 +98,10 @@ class LearnerTrainModule(TrainModule):
             culprits = ", ".join(result.culprits) or "none could be singled out"
             log.warning(f"Skipped an update: its loss or gradient is not finite. Samples responsible: {culprits}.")
         return result
+
+    def export(self, out: Path) -> None:
+        """Writes the current weights as a Hugging Face folder. All ranks call it."""
+        save_hf_folder(self.learner.weights(), self.model_config.engine_config(), self.model_config.name, out)
 
     def zero_grads(self) -> None:
         self.learner.zero_grads()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, ClassVar
 
+import torch
 from olmo_core.io import is_url
 from olmo_core.train import Duration, DurationUnit, ReduceType, StepSkipRange, Trainer
 from olmo_core.train.callbacks import (
@@ -92,6 +93,8 @@ class BookkeepingCallback(Callback):
     watchdog: Watchdog
     failure: str | None = None
     """Raised once the run has saved and closed."""
+    raised: bool = False
+    """The Trainer is unwinding from an exception."""
     solved: bool = False
     """The run stopped early because there is nothing left to learn."""
 
@@ -111,6 +114,8 @@ class BookkeepingCallback(Callback):
 
     def pre_load_batch(self) -> None:
         self.watchdog.mark("loading a batch")
+        if self.trainer.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")  # The Trainer warns of each sync, and each pack has one.
         own = {(skip.start, skip.stop) for skip in self.trainer.steps_to_skip or []}
         if (agreed := set().union(*self.control.gather(own))) != own:
             log.warning(f"Skipping the steps that other ranks skip: {sorted(agreed - own)}.")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from olmo_core.train.callbacks import Callback
 
-from olmo_rl.nn.weights import save_hf_folder
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.train.base_module import LearnerTrainModule
 
@@ -36,8 +35,7 @@ class ExportCallback(Callback):
         module, out = self._module, RunFolder(self.trainer.save_folder).exported(self.step)
         module.watchdog.mark("exporting a model")
         if not module.control.broadcast(out.exists()):
-            model = module.model_config
-            save_hf_folder(module.learner.weights(), model.engine_config(), model.name, out)
+            module.export(out)
 
     @property
     def _module(self) -> LearnerTrainModule:

@@ -111,6 +111,7 @@ class GroupLoaderCallback(Callback):
 
     def post_train_batch(self) -> None:
         self.loader.step_done()
+        self.module.watchdog.mark("recording a step")
         testimony = self.module.take_testimony()
         if (rollouts := self.loader.rollouts) is not None:
             write_testimony(self.loader.folder.witness(self.step), testimony)

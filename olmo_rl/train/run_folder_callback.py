@@ -1,7 +1,7 @@
 """The start and the end of a run in its folder, and `metrics.jsonl` in between."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from olmo_core.train.callbacks import Callback, CheckpointerCallback
 
@@ -40,13 +40,17 @@ class RunFolderCallback(Callback):
         if self._metrics is not None:
             self._metrics.write(step, metrics)
 
-    def post_train_batch(self) -> None:
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self.bookkeeping.watchdog.mark("running callbacks before a step")
+
+    def post_step(self) -> None:
         self.bookkeeping.watchdog.mark("running callbacks after a step")
 
     def post_train(self) -> None:
         self.bookkeeping.hold_signals()
 
     def on_error(self, exc: BaseException) -> None:
+        self.bookkeeping.raised = True
         # A rank that fails only because its peer did ends with the peer's cause.
         self.bookkeeping.failure = self.bookkeeping.watchdog.report(exc)
 

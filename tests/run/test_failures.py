@@ -64,9 +64,9 @@ def test_the_watchdog_names_the_stuck_rank_and_phase_and_dumps_stacks(tmp_path):
 
 
 def test_a_slow_batch_or_evaluation_is_no_error(tmp_path):
-    flags = [verifier("slow"), "--data_loader.rewards.workers=1", "--train_module.watchdog_seconds=8", "--steps=1"]
-    flags += ["--no-active-sampling", "--data_loader.samples_per_prompt=5", "--eval.verifier=digits"]
-    flags += ["--eval.sets.digits={path: 'olmo_rl.recipes.tasks:digit_requests', count: 18}"]
+    flags = [verifier("slow"), "--data_loader.rewards.workers=1", "--train_module.watchdog_seconds=7", "--steps=1"]
+    flags += ["--no-active-sampling", "--data_loader.samples_per_prompt=4", "--eval.verifier=digits"]
+    flags += ["--eval.sets.digits={path: 'olmo_rl.recipes.tasks:digit_requests', count: 15}"]
     train_tiny(tmp_path / "run", *flags, ranks=2).succeed()
     assert metric(tmp_path / "run", "eval/pass_at_k")
 

@@ -1,5 +1,7 @@
 """The bookkeeping deadlock, on a stock Trainer with nothing of ours but the keepalive. This test stays for good."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from olmo_core.data import DataLoaderBase
@@ -40,6 +42,8 @@ class OnlyRankZeroTrains(TrainModule):
     def train_batch(self, batch, dry_run=False):
         if get_rank() == 0:
             self.record_metric("loss", 1.0, reduce_type=None)
+        elif self.trainer.global_step == 2:
+            Path(self.trainer.save_folder, "saving").touch()
 
     def state_dict(self, *, optim=None):
         return {"weight": torch.zeros(1)}
@@ -62,7 +66,6 @@ def fit(folder, keepalive):
         callbacks=callbacks | ({"keepalive": KeepaliveCallback()} if keepalive else {}),
     )
     trainer = config.build(OnlyRankZeroTrains(), EmptyBatches(folder))
-    (folder / f"started{get_rank()}").touch()
     trainer.fit()
     return trainer.global_step
 
@@ -71,6 +74,6 @@ def test_it_finishes_with_the_keepalive_and_hangs_without(tmp_path):
     assert run_ranks(fit, 2, tmp_path / "with", True) == [3, 3]
     assert (tmp_path / "with" / "step2" / ".metadata.json").exists()
     with pytest.raises(TimeoutError):
-        run_ranks(fit, 2, tmp_path / "without", False, timeout=15)
-    assert (tmp_path / "without" / "started0").exists()
-    assert not (tmp_path / "without" / "step2" / ".metadata.json").exists()
+        run_ranks(fit, 2, tmp_path / "without", False, timeout=12)
+    # It came as far as the save, where rank 0 reduced metrics and rank 1 did not: a hang, not a slow start.
+    assert (tmp_path / "without" / "saving").exists()
