@@ -1,0 +1,189 @@
+"""All that a job needs besides its image, in one archive: this very package, its pins, the config, the user's files.
+
+Upstream's launcher clones a GitHub repository instead, which a user who installed a wheel does not have.
+"""
+
+import ast
+import gzip
+import importlib.metadata
+import io
+import json
+import os
+import re
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+
+import olmo_rl
+from olmo_rl.data.imports import is_import_path
+from olmo_rl.data.templates import TEMPLATES
+from olmo_rl.errors import UsageError
+from olmo_rl.launch.layout import Layout, engine_of
+from olmo_rl.nn.tiny import TINY_MODELS
+from olmo_rl.run.codec import CLASS_KEY, decode
+from olmo_rl.run.config import BaseRunConfig
+from olmo_rl.run.config_file import config_data
+
+MAX_BYTES = 256 * 2**20
+PACKAGE = Path(olmo_rl.__file__).parent
+
+_DATA = r"dataset\.(sources\.\d+|\w*source)(\.path)?|eval\.sets\.[^.]+(\.path)?"
+_MODEL = r"model\.name|.*\.verifiers\.[^.]+\.model"
+_CODE = r".*\.verifiers\.[^.]+(\.function)?"
+
+# As a Python recipe, it puts its folder on `sys.path`, last: the user's modules are found, and hide no others.
+_JOB_RECIPE = b"""from pathlib import Path
+from olmo_rl.run.config_file import read_config
+
+
+def recipe():
+    return read_config(Path("../config.json"))
+"""
+
+
+def on_mount(path: str, config: BaseRunConfig) -> bool:
+    return any(Path(os.path.normpath(path)).is_relative_to(mount) for mount in config.launch.weka.values())
+
+
+def map_paths(data: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A config's data, with `change(kind, text)` in place of each text that may name a file or a module."""
+    if isinstance(data, dict):
+        return {name: map_paths(item, change, f"{key}{str(name).replace('.', '_')}.") for name, item in data.items()}
+    if isinstance(data, list):
+        return [map_paths(item, change, f"{key}{index}.") for index, item in enumerate(data)]
+    if not isinstance(data, str):
+        return data
+    key = key.removesuffix(".")
+    if key.endswith(CLASS_KEY):
+        change("module", data.rpartition(".")[0])
+    elif re.fullmatch(f"{_DATA}|{_CODE}", key) and is_import_path(data):
+        where, _, name = data.rpartition(":")
+        return f"{change('code' if where.endswith('.py') else 'module', where)}:{name}"
+    elif re.fullmatch(_DATA, key) or (key.endswith("chat_template") and data not in TEMPLATES):
+        return change("data", data)
+    elif re.fullmatch(_MODEL, key) and data.lower() not in ("tiny", *TINY_MODELS):
+        return change("model", data)
+    return data
+
+
+def validate(config: BaseRunConfig) -> None:
+    """As `config.validate`, but a file on a Weka mount need not be on this machine: one that is stands in for it."""
+    data = map_paths(config_data(config), lambda kind, path: __file__ if on_mount(path, config) else path)
+    decode(data, type(config)).validate()
+
+
+class Bundle:
+    """`files` holds the archive's members. The job works in `work/`, so paths in its config are relative to that."""
+
+    def __init__(self, config: BaseRunConfig, layout: Layout, recipe: Path | None) -> None:
+        self._config, self._size = config, 0
+        self._roots = [Path.cwd()] + ([recipe.resolve().parent] if recipe else [])
+        self.files: dict[str, bytes] = {"work/olmo_rl_job.py": _JOB_RECIPE}
+        if recipe is not None:
+            self._add_code(recipe.resolve(), recipe.resolve().parent, "work")
+        data = map_paths(config_data(config), self._carry)
+        if layout.ray:
+            data["data_loader"]["engine"]["ray"] = True
+        self.carried = [name.removeprefix("work/") for name in self.files if name != "work/olmo_rl_job.py"]
+        """The user's own files."""
+        for file in PACKAGE.rglob("*"):
+            if file.is_file() and "__pycache__" not in file.parts:
+                self.files[f"lib/olmo_rl/{file.relative_to(PACKAGE)}"] = file.read_bytes()
+        # A wheel has the pins inside the package, and a checkout beside it.
+        pins = self.files.pop("lib/olmo_rl/constraints.txt", None) or (PACKAGE.parent / "constraints.txt").read_bytes()
+        self.files |= {
+            "constraints.txt": pins,
+            "requirements.txt": "\n".join(requirements(config, layout)).encode(),
+            "config.json": json.dumps(data, indent=2).encode(),
+            "layout.json": json.dumps({"learners": layout.learners, "ray": layout.ray}).encode(),
+        }
+
+    def archive(self) -> bytes:
+        """A .tar.gz with no times or owners in it, so that the same files give the same bytes."""
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as tar:
+            for name, content in sorted(self.files.items()):
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        return gzip.compress(buffer.getvalue(), compresslevel=6, mtime=0)
+
+    def _carry(self, kind: str, text: str) -> str:
+        if kind == "module":
+            for root in self._roots:
+                self._add_module(text, root, "work")
+            return text
+        if text == "-":
+            raise UsageError("A job cannot read this terminal's standard input. Save the data in a file.")
+        path = Path(os.path.abspath(os.path.expanduser(text)))
+        if on_mount(text, self._config) or (path.exists() and on_mount(str(path), self._config)):
+            return str(path)
+        if not (path / "config.json" if kind == "model" else path).exists():
+            if text.startswith(("/", ".", "~")):
+                raise UsageError(f"The job will not find {text}: it is neither here nor on a mount of launch.weka.")
+            return text
+        if kind == "code":
+            self._add_code(path, path.parent, f"work/files{path.parent}")
+        else:
+            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+                if file.is_file() and (file == path or not file.name.startswith(".")):
+                    self._add(file, f"work/files{file}")
+        return f"./files{path}"
+
+    def _add_module(self, name: str, root: Path, target: str) -> None:
+        """If the module is one of the user's, in `root`. A package goes whole."""
+        top = name.partition(".")[0]
+        if top and top != "olmo_rl":
+            is_package = (root / top / "__init__.py").is_file() or "." in name
+            for file in [root / f"{top}.py", *(sorted((root / top).rglob("*.py")) if is_package else [])]:
+                if file.is_file():
+                    self._add_code(file, root, target)
+
+    def _add_code(self, file: Path, root: Path, target: str) -> None:
+        """A file, and the modules in `root` that it imports."""
+        name = os.path.normpath(f"{target}/{file.relative_to(root)}")
+        if name in self.files:
+            return
+        self._add(file, name)
+        try:
+            nodes = ast.walk(ast.parse(self.files[name] if file.suffix == ".py" else ""))
+        except SyntaxError as error:
+            raise UsageError(f"{file}, line {error.lineno}: {error.msg}.") from None
+        for node in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    self._add_module(prefix + alias.name, root, target)
+
+    def _add(self, file: Path, name: str) -> None:
+        name = os.path.normpath(name)
+        self._size += 0 if name in self.files else file.stat().st_size
+        if self._size > MAX_BYTES:
+            raise UsageError(
+                f"With {file}, the job's local files pass {MAX_BYTES >> 20} MiB. Put it on a mount of launch.weka."
+            )
+        self.files[name] = file.read_bytes()
+
+
+def uses_wandb(config: BaseRunConfig) -> bool:
+    return getattr(config.trainer.callbacks.get("wandb"), "enabled", False)
+
+
+def requirements(config: BaseRunConfig, layout: Layout) -> list[str]:
+    """This package's own, those of the extras that the run uses, and the user's."""
+    engine = engine_of(config)
+    wanted = {
+        "": True,
+        "vllm": engine and engine.kind == "vllm",
+        "ray": engine and (engine.uses_ray or layout.ray),
+        "wandb": uses_wandb(config),
+    }
+    lines = []
+    for requirement in map(Requirement, importlib.metadata.requires("olmo-rl") or []):
+        marker, requirement.marker = requirement.marker, None
+        if marker is None or any(marker.evaluate({"extra": extra}) for extra, used in wanted.items() if used):
+            lines.append(str(requirement))
+    return lines + config.launch.packages

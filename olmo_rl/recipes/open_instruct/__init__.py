@@ -1,0 +1,1 @@
+"""From the flags of open-instruct's GRPO scripts to a config."""

@@ -1,0 +1,92 @@
+"""Runs the command that the stand-in server was given, in an image that has the dependencies but no olmo-rl."""
+
+import json
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from olmo_rl.cli.main import main
+from tests.launch.replicas import Replicas
+
+RECIPE = """
+from dataclasses import dataclass
+from pathlib import Path
+
+from olmo_core.train.callbacks import Callback
+
+import wording
+from olmo_rl.recipes.laptop import tiny
+
+
+@dataclass
+class Whereabouts(Callback):
+    def pre_train(self):
+        import olmo_rl
+
+        Path(self.trainer.save_folder, wording.FILE).write_text(olmo_rl.__file__)
+
+
+def recipe():
+    config = tiny()
+    config.trainer.callbacks["whereabouts"] = Whereabouts()
+    return config
+"""
+
+
+@pytest.mark.timeout(600)
+def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, tmp_path):
+    for module in ("ray", "wandb", "pip"):
+        pytest.importorskip(module)
+    home, weka, image = tmp_path / "home", tmp_path / "weka", tmp_path / "image"
+    home.mkdir()
+    (home / "mine.py").write_text(RECIPE)
+    (home / "wording.py").write_text("FILE = 'package.txt'")
+    launch(
+        *(home / "mine.py", f"--launch.weka.data={weka}", "--launch.gpus=0", "--launch.learners=[1,1]"),
+        *("--data_loader.engine.ray", "--save-every=100", "--launch.env.OMP_NUM_THREADS=1"),
+        *("--trainer.callbacks.wandb.enabled", "--launch.env.WANDB_MODE=offline"),
+    )
+    home.rename(tmp_path / "gone")
+
+    venv.create(image)
+    (packages,) = image.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert subprocess.run([image / "bin/python", "-c", "import olmo_rl"], capture_output=True).returncode == 1
+
+    (task,) = beaker.experiments["tiny"]["tasks"]
+    (mount,) = (mount for mount in task["datasets"] if "beaker" in mount["source"])
+    for name, content in beaker.datasets[mount["source"]["beaker"].removeprefix("ada/")].items():
+        (tmp_path / name).write_bytes(content)
+    # Only a container could put the dataset at its mount path.
+    command = task["command"] + [
+        str(tmp_path / Path(word).name) if Path(word).parent == Path(mount["mountPath"]) else word
+        for word in task["arguments"]
+    ]
+    variables = {variable["name"]: variable["value"] for variable in task["envVars"]}
+    variables |= {"PATH": f"{image}/bin:/usr/bin:/bin", "PIP_NO_INDEX": "1", "TMPDIR": str(tmp_path)}
+    run = weka / "olmo-rl/ada/runs/tiny"
+
+    def metrics():
+        text = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    with Replicas(command, task["replicas"], tmp_path, **variables) as job:
+        job.until(lambda: len(metrics()) >= 3)
+        job.processes[1].terminate()
+        assert job.statuses() == [143, 143]
+    before = metrics()
+    assert (run / f"step{before[-1]['step']}").is_dir() and before[-1]["step"] < 30
+
+    with Replicas(command, task["replicas"], tmp_path, **variables) as job:
+        assert job.statuses() == [0, 0]
+    rows = metrics()
+    assert rows[: len(before)] == before and [row["step"] for row in rows] == list(range(1, 31))
+    assert fmean(row["scores"] for row in rows[-5:]) > fmean(row["scores"] for row in rows[:3]) + 0.5
+    assert main(["audit", str(run)]) == 0
+    assert Path((run / "package.txt").read_text()).is_relative_to(tmp_path)
+    sessions = list(run.rglob("run-*.wandb"))
+    assert len(sessions) == 2 and sessions[0].name == sessions[1].name

@@ -1,0 +1,228 @@
+import json
+import shlex
+
+import pytest
+
+from olmo_rl.cli.main import main
+from olmo_rl.recipes.catalog import load_recipe
+from olmo_rl.recipes.open_instruct.flags import OTHER_NAMES
+from olmo_rl.recipes.open_instruct.parse import DEFAULTS, REASONS
+from olmo_rl.recipes.open_instruct.translate import Translation
+from olmo_rl.run.config_file import config_data, read_config
+
+QWEN = """
+--model_name_or_path Qwen/Qwen3-4B-Base --chat_template qwen_instruct_user_boxed_math --seed 1 --exp_name qwen
+--dataset_mixer_list hamishivi/DAPO-Math-17k-Processed_filtered 1.0 --dataset_mixer_list_splits train
+--dataset_mixer_eval_list allenai/aime_2025_openinstruct 1.0 allenai/brumo_2025_openinstruct 1.0
+--dataset_mixer_eval_list_splits train --local_eval_every 100 --eval_pass_at_k 32 --eval_top_p 0.95 --eval_on_step_0
+--max_prompt_token_length 2048 --response_length 8192 --pack_length 10240 --per_device_train_batch_size 1
+--num_unique_prompts_rollout 8 --num_samples_per_prompt_rollout 16 --total_episodes 128000 --num_mini_batches 1
+--learning_rate 1e-6 --lr_scheduler_type constant --beta 0.0 --load_ref_policy False --clip_higher 0.272
+--async_steps 4 --active_sampling --inflight_updates --advantage_normalization_type centered --temperature 1.0
+--apply_verifiable_reward true --non_stop_penalty False --mask_truncated_completions False --vllm_top_p 1.0
+--num_learners_per_node 4 --vllm_num_engines 4 --vllm_tensor_parallel_size 1 --fsdp_shard_degree 4
+--fsdp_num_replicas 1 --activation_memory_budget 0.5 --gradient_checkpointing --run_name qwen_1
+--save_freq 100 --checkpoint_state_freq 100 --keep_last_n_checkpoints -1 --send_slack_alerts --push_to_hub false
+"""
+
+
+@pytest.fixture
+def convert(capsys, tmp_path, monkeypatch):
+    """The config as `train --dry-run` reads it, as a look-up by dotted key; and the messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags, status=0):
+        code = main(["convert", "--", *shlex.split(flags)])
+        out, err = capsys.readouterr()
+        assert code == status, err
+        if status:
+            assert not out
+            return err
+        (tmp_path / "run.yaml").write_text(out)
+        assert main(["train", "run.yaml", "--dry-run"]) == 0
+        config = json.loads(capsys.readouterr().out)
+
+        def at(key):
+            value = config
+            for name in key.split("."):
+                value = value[int(name) if isinstance(value, list) else name]
+            return value
+
+        return at, err
+
+    return run
+
+
+def test_the_qwen_script_becomes_the_recipe(convert, tmp_path):
+    at, messages = convert(QWEN)
+    ours, theirs = config_data(load_recipe("qwen3-4b-dapo-math")), config_data(read_config(tmp_path / "run.yaml"))
+    assert theirs["train_module"].pop("scheduler")["type"] == "constant" and not ours["train_module"].pop("scheduler")
+    for section in ("model", "data_loader", "train_module"):
+        assert theirs[section] == ours[section]
+    assert theirs["eval"] | {"sets": 0} == ours["eval"] | {"sets": 0}
+    assert [source["path"] for source in at("eval.sets").values()] == [s["path"] for s in ours["eval"]["sets"].values()]
+    for name in ("checkpointer", "export"):
+        assert theirs["trainer"]["callbacks"][name] == ours["trainer"]["callbacks"][name]
+    assert (at("trainer.max_duration.value"), at("launch.learners")) == (1000, [4])
+    assert "becomes 'chatml_boxed', whose wording" in messages and "--dataset.chat_template=FILE" in messages
+    assert all(f"{flag} ->" in messages or f"{flag}:" in messages for flag in QWEN.split() if flag.startswith("--"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--seed 3",  # What is not given keeps open-instruct's default, not ours.
+            {
+                "train_module.loss.kl_weight": 0.05,
+                "data_loader.rewards.scale": 10,
+                "data_loader.active_sampling": False,
+                "train_module.scheduler.type": "linear_with_warmup",
+                "train_module.scheduler.alpha_f": 0,
+            },
+        ),
+        (
+            "--dataset_mixer_list a/b 1 c/d 0.5 --dataset_mixer_list_splits train extra --ground_truths_key gold",
+            {
+                "dataset.sources.0.count": 1,
+                "dataset.sources.1.fraction": 0.5,
+                "dataset.sources.1.split": "extra",
+                "dataset.sources.1.answer_column": "gold",
+            },
+        ),
+        (
+            "--dataset_mixer_eval_list 'a/b 1.0 a/b 16' --dataset_mixer_eval_list_splits x x y y --temperature .7",
+            {"eval.sets.b_x.split": "x", "eval.sets.b_y.count": 16, "eval.temperature": 0.7},
+        ),
+        ("--dataset_mixer_eval_list a/b 1 --local_eval_every -1", {"eval.sets": {}}),
+        (
+            "--apply_r1_style_format_reward --stop_strings '</answer>' 'no: 1' --non_stop_penalty True "
+            "--non_stop_penalty_value -1 --chat_template_name r1_simple_chat_postpend_think",
+            {
+                "data_loader.rewards.require_format": True,
+                "data_loader.rewards.format_reward": 0,
+                "data_loader.rewards.truncated_reward": -1,
+                "data_loader.stop_strings": ["</answer>", "no: 1"],
+                "dataset.chat_template": "think_answer",
+            },
+        ),
+        (
+            "--apply_r1_style_format_reward --additive_format_reward --remap_verifier math_dapo=math",
+            {"data_loader.rewards.format_reward": 1, "data_loader.rewards.verifiers": {"math_dapo": "math"}},
+        ),
+        (
+            "--kl_estimator kl4 --beta=0.1 --ref-policy-update-freq 5 --alpha 0.3 --masked_mean_axis 1 --loss_fn cispo",
+            {
+                "train_module.loss.kl_estimator": 3,
+                "train_module.loss.average": "sequence",
+                "train_module.loss.name": "cispo",
+                "train_module.reference.update_rate": 0.3,
+            },
+        ),
+        ("--truncated_importance_sampling_ratio_cap 5", {"train_module.loss.rho_cap": 5}),
+        ("--no_use_rho_correction", {"train_module.loss.rho_floor": 1, "train_module.loss.rho_cap": pytest.approx(1)}),
+        (
+            "--rho_mask_lower_bound 0.5",
+            {
+                "train_module.loss.rho_outside": "mask",
+                "train_module.loss.rho_floor": 0.5,
+                "train_module.loss.rho_cap": None,
+            },
+        ),
+        (
+            "--active_fill_completions --no_resample_solve_rate 0.9 --no_load_ref_policy --chat_template olmo_thinker",
+            {
+                "data_loader.active_sampling": True,
+                "data_loader.retire_pass_rate": 0.9,
+                "train_module.loss.kl_weight": 0,
+                "dataset.chat_template": None,
+            },
+        ),
+        (
+            "--num_learners_per_node 8 8 --fsdp_shard_degree 8 --gradient_checkpointing --sequence_parallel_size 1",
+            {"launch.learners": [8, 8], "train_module.dp_config.name": "hsdp", "train_module.ac_config.mode": "full"},
+        ),
+        (
+            "--single_gpu_mode --vllm_gpu_memory_utilization 0.3 --vllm_enforce_eager --deepspeed_stage 0",
+            {
+                "data_loader.engine.take_turns": True,
+                "data_loader.engine.ray": False,
+                "data_loader.engine.vllm_args": {"enforce_eager": True},
+                "train_module.dp_config.name": "ddp",
+            },
+        ),
+        (
+            "--lr_scheduler_type cosine --warmup_ratio 0.1 --total_episodes 6400 --with_tracking --output_dir out",
+            {
+                "train_module.scheduler.warmup": 10,
+                "trainer.callbacks.wandb.enabled": True,
+                "trainer.save_folder": "out",
+            },
+        ),
+        (
+            "python mason.py --cluster ai2/a --cluster ai2/b --num_nodes 9 --env A=b=c --preemptible --priority high "
+            "-- source setup.sh '&&' uv run --active open_instruct/grpo_fast.py --seed 7 --oe_eval_tasks x,y",
+            {"launch.clusters": ["ai2/a", "ai2/b"], "launch.env": {"A": "b=c"}, "data_loader.seed": 7},
+        ),
+    ],
+)
+def test_translations(convert, flags, expected):
+    at, _ = convert(flags)
+    assert {key: at(key) for key in expected} == expected
+
+
+def test_every_flag_of_the_fact_sheet_is_known(shared):
+    text = (shared / "facts/recipes.md").read_text()
+    listed = text[text.index("`dataset_mixer_list`,") : text.index("The rest are defined")].split("`")[1::2]
+    assert len(listed) > 50
+    assert {name for name in listed if name not in {*DEFAULTS, *REASONS, *OTHER_NAMES}} == {
+        "no_filter_zero_std_samples"
+    }
+    assert Translation(["--no_filter_zero_std_samples"]).flags["filter_zero_std_samples"] is False
+
+
+def test_no_flag_passes_in_silence(tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.")
+    special = {
+        "system_prompt_override_file": str(tmp_path / "system.txt"),
+        "lr_scheduler_type": "cosine",
+        "total_episodes": "999",
+        **dict.fromkeys(["dataset_mixer_list", "dataset_mixer_eval_list"], "a/b 1"),
+        **dict.fromkeys(["remap_verifier", "env", "secret"], "a=math"),
+    }
+    for name in (*DEFAULTS, *REASONS, *OTHER_NAMES):
+        lines = Translation([f"--{name}", special.get(name, "1")]).report()
+        assert any(line.startswith((f"--{name} -> ", f"note: --{name}: ")) for line in lines), name
+
+
+def test_a_template_and_a_system_prompt_in_files(convert, tmp_path):
+    (tmp_path / "system.txt").write_text("Be: brief\n")
+    (tmp_path / "original.jinja").write_text("{{ messages }}")
+    at, _ = convert("--system_prompt_override_file system.txt --chat_template_name original.jinja")
+    assert (at("dataset.system_prompt"), at("dataset.chat_template")) == ("Be: brief", "original.jinja")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tools search --max_tool_calls 3 --code_api_url x", "tools (--tools, --max_tool_calls); code execution"),
+        ("--llm_judge_model x", "judges (--llm_judge_model)"),
+        ("--remap_verifier a=ifeval", "instruction-following verifiers"),
+        ("--sequence_parallel_size 2", "sequence parallelism (--sequence_parallel_size)"),
+        ("--learning_rat_e 1", "Did you mean '--learning_rate'"),
+        ("--zzzz", "--zzzz is not a known flag"),
+        ("--beta much", "--beta takes one number"),
+        ("--beta nan", "--beta takes one number"),
+        ("--seed 1 2", "--seed takes one whole number"),
+        ("--active_sampling maybe", "true or false"),
+        ("--dataset_mixer_list a/b", "pairs"),
+        ("--dataset_mixer_list a/b 1 --dataset_mixer_list_splits x y z", "one split"),
+        ("--total_episodes 3", "one step"),
+        ("--beta 0.1 --load_ref_policy false", "needs the reference"),
+        ("--num_samples_per_prompt_rollout 1", "See --num_samples_per_prompt_rollout"),
+        ("--system_prompt_override_file absent.txt", "absent.txt"),
+        ("", "no flags"),
+    ],
+)
+def test_refusals(convert, flags, message):
+    assert message in convert(flags, status=2)
