@@ -74,7 +74,10 @@ def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, m
         vllm_args=config.vllm_args,
     )
     each = 0 if gpu is None else config.tensor_parallel
-    site = RaySite(cluster, count=config.count, gpus_each=each, local_gpus=gpus) if config.uses_ray else None
+    site = None
+    if config.uses_ray:
+        taken = visible_gpus()[: _local_learners()]
+        site = RaySite(cluster, count=config.count, gpus_each=each, local_gpus=gpus, learner_gpus=taken)
 
     def factory(index: int) -> Callable[[], Engine]:
         variables = engine_variables(spec)
@@ -90,6 +93,10 @@ def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, m
     return pool([factory(index) for index in range(config.count)], takes_turns=takes_turns, dtype=dtype, site=site)
 
 
+def _local_learners() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def visible_gpus() -> list[str]:
     """This process's GPUs, as CUDA_VISIBLE_DEVICES names them."""
     count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -98,7 +105,7 @@ def visible_gpus() -> list[str]:
 
 def choose_gpus(config: "EngineConfig", visible: list[str], own: int) -> tuple[bool, list[str]]:
     """Whether the engine shares this learner's GPU, and the engines' GPUs. The learners have the first ones."""
-    learners = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    learners = _local_learners()
     spare = [name for index, name in enumerate(visible) if index >= learners and index != own]
     needed = config.count * config.tensor_parallel
     can_share = needed == 1 and not config.uses_ray

@@ -19,6 +19,9 @@ WAIT_SECONDS = 60.0
 class Launcher:
     """An actor that holds one engine's GPUs. Its child inherits them through CUDA_VISIBLE_DEVICES."""
 
+    async def location(self) -> tuple[str, list[str]]:
+        return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
+
     async def run(self, module: str, variables: Mapping[str, str]) -> int:
         home = {"HOME": os.environ["OLMO_RL_HOME"]} if "OLMO_RL_HOME" in os.environ else {}
         self._process = asyncio.create_task(launch_here(module, {**home, **variables}))
@@ -33,7 +36,9 @@ class Placer:
     def __init__(self) -> None:
         self._actors: dict[int, Any] = {}
 
-    async def start(self, address: str | None, local_gpus: int, count: int, gpus_each: int) -> None:
+    async def start(
+        self, address: str | None, local_gpus: int, learner_gpus: set[str], count: int, gpus_each: int
+    ) -> None:
         if address is None:
             address = start_node("127.0.0.1", 0, head=True, gpus=local_gpus).address
         try:
@@ -43,7 +48,7 @@ class Placer:
                 f"Ray at {address} did not accept us: {error}\nThis machine must be a node of that cluster, "
                 "and RAY_AUTH_TOKEN must be the cluster's token."
             ) from None
-        self._gpus_each = gpus_each
+        self._gpus_each, self._learner_gpus = gpus_each, learner_gpus
         # Engines reserve no CPUs, which they share with the learners. Ray refuses an empty bundle.
         bundle = {"GPU": gpus_each} if gpus_each else {"memory": 1}
         if gpus_each:
@@ -68,6 +73,12 @@ class Placer:
             .remote()
         )
         try:
+            node, gpus = await actor.location.remote()
+            if node == ray.get_runtime_context().get_node_id() and (both := self._learner_gpus.intersection(gpus)):
+                raise UsageError(
+                    f"Ray gave it GPU {min(both)}, which a learner has. Start Ray on this machine with "
+                    "CUDA_VISIBLE_DEVICES set to the other GPUs."
+                )
             return await actor.run.remote(module, variables)
         except ray.exceptions.RayError as error:
             raise RunError(str(error)) from None

@@ -19,14 +19,23 @@ STOP_SECONDS = 10.0
 class RaySite:
     """An asynchronous context manager that reserves room for `count` engines, each with `gpus_each` GPUs.
 
-    With no `cluster` address, it starts a Ray of its own on loopback, which has `local_gpus`.
+    With no `cluster` address, it starts a Ray of its own on loopback, which has `local_gpus`. An engine that a cluster
+    puts on one of this machine's `learner_gpus` is refused.
     """
 
-    def __init__(self, cluster: str | None, *, count: int, gpus_each: int, local_gpus: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        cluster: str | None,
+        *,
+        count: int,
+        gpus_each: int,
+        local_gpus: Sequence[str] = (),
+        learner_gpus: Sequence[str] = (),
+    ) -> None:
         self.address = "127.0.0.1"
         """Where the engines reach this machine."""
         self._head = split_address(cluster) if cluster else None
-        self._request = (len(local_gpus), count, gpus_each)
+        self._request = (len(local_gpus), set(learner_gpus), count, gpus_each)
         self._placer = Peer("Ray's driver")
         if self._head is None:
             self._variables = ray_environment(self.address, secrets.token_hex(32))

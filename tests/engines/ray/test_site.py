@@ -94,6 +94,13 @@ async def test_engines_that_cannot_be_placed_fail_at_once(address):
 
 
 @asynchronous
+async def test_an_engine_is_refused_a_learners_gpu():
+    async with RaySite(None, count=1, gpus_each=1, local_gpus=["3"], learner_gpus=["3"]) as site:
+        with pytest.raises(RunError, match="GPU 3, which a learner has"):
+            await echo(functools.partial(site.launch, 0)).__aenter__()
+
+
+@asynchronous
 async def test_the_cluster_refuses_another_token(address, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
     with pytest.raises(UsageError, match="RAY_AUTH_TOKEN must be the cluster's token"):
