@@ -79,7 +79,7 @@ def render(progress: ProgressCallback, bars: str) -> RenderableType:
     lines += [Text(printable(f"evaluation {result}")) for result in progress.evaluations.values()]
     if isinstance(module := progress.trainer.train_module, LearnerTrainModule):
         stopping = ", then saving and stopping" if cancel_reason(progress.trainer) else ""
-        lines.append(Text(f"now {getattr(module.watchdog, 'phase', '')}{stopping}", "dim"))
+        lines.append(Text(f"now {module.watchdog.phase}{stopping}", "dim"))
     return Group(table, *lines)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -65,6 +66,7 @@ class ProgressCallback(Callback):
     def __post_init__(self) -> None:
         self.started = time.monotonic()
         self._step_times: list[float] = []
+        self._work: deque[tuple[float, float]] = deque(maxlen=_PACE_STEPS)
 
     @property
     def last_step(self) -> int:
@@ -97,11 +99,11 @@ class ProgressCallback(Callback):
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         # A step's metrics come in several parts if it saves or evaluates, and the first has those of training.
         if step > self.done:
-            self.rows.append(_main_metrics(step, metrics))
+            self.rows.append(_main_metrics(step, metrics | self._recent_speed(metrics)))
             self._step_times.append(time.monotonic())
             if self.prints_steps:
                 left = self.seconds_left()
-                parts = [*figures(metrics).values(), *([] if left is None else [f"{clock(left)} left"])]
+                parts = [*figures(self.rows[-1]).values(), *([] if left is None else [f"{clock(left)} left"])]
                 say("  ".join([f"step {step:{len(str(self.last_step))}}/{self.last_step}", *parts]))
         if evaluated := {name: value for name, value in metrics.items() if name.startswith("eval/")}:
             results = {name: _describe(name, e[-1]) for name, e in read_evaluations(self._folder).items()}
@@ -112,6 +114,14 @@ class ProgressCallback(Callback):
                 if self.evaluations.get(name) != result:
                     say(f"Evaluation {result}")
             self.evaluations = results
+
+    def _recent_speed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Engines that take turns may sample two batches in one step, and nothing in the next."""
+        if "batch/generated_tokens" not in metrics:
+            return {}
+        self._work.append((metrics["batch/generated_tokens"], metrics["time/total"]))
+        tokens, seconds = map(sum, zip(*self._work, strict=True))
+        return {"tokens_per_second": tokens / seconds}
 
 
 def _describe(name: str, evaluation: Evaluation) -> str:

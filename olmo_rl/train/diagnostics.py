@@ -23,7 +23,8 @@ PATIENCE = 50
 """After this many steps, a fault is no longer taken to be passing."""
 
 Rows = Sequence[Mapping[str, float | None]]
-_CORRECT, _GAP = "objective/verifiable_correct_rate", "debug/vllm_vs_local_logprob_diff_mean"
+_CORRECT, _REWARD = "objective/verifiable_correct_rate", "objective/verifiable_reward"
+_GAP = "debug/vllm_vs_local_logprob_diff_mean"
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ def truncation(rows: Rows, setup: Setup) -> str | None:
     if len(recent) < WINDOW or stopped >= 0.5:
         return None
     # Reward beyond what the finished completions could earn shows that this task does not need them to finish.
-    is_harmless = _mean(rows[-3:], "objective/verifiable_reward") > (stopped + (1 - stopped) / 4) * setup.reward_scale
-    if is_harmless or _rise(recent, "val/stop_rate") > 0.1:
+    is_harmless = _mean(rows[-3:], _REWARD) > (stopped + (1 - stopped) / 4) * setup.reward_scale
+    is_passing = _rise(recent, "val/stop_rate") > 0.1 or _rise(recent, _REWARD) > 0.03 * setup.reward_scale
+    if is_harmless or is_passing:
         return None
     return (
         f"{1 - stopped:.0%} of the completions of the last {WINDOW} steps were cut off at {setup.max_tokens} tokens. "

@@ -1,0 +1,76 @@
+"""The report as one file, with its data, styles and scripts inside. `page/` holds their sources."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+import jinja2
+
+from olmo_rl import __version__
+from olmo_rl.errors import RunError, UsageError
+from olmo_rl.report.rollout_sample import BUDGET, sample_rollouts
+from olmo_rl.report.runs import RunRecord, config_table
+from olmo_rl.store.files import write_atomically
+from olmo_rl.store.folder import RunFolder
+
+_PAGE = Path(__file__).parent / "page"
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#64748b")
+
+
+def write_report(paths: Sequence[Path], out: Path) -> None:
+    folders = list({path.resolve(): RunFolder.existing(path) for path in paths}.values())
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UsageError(f"--out must name an .html file, not {out}.")
+    runs = [RunRecord(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    try:
+        write_atomically(out, _render(runs).encode(errors="replace"))
+    except (RunError, OSError) as error:
+        cause = getattr(error.__cause__ or error, "strerror", error)
+        raise UsageError(f"Cannot write {out}: {cause}. Choose another file with --out.") from error
+
+
+def _names(folders: Sequence[RunFolder]) -> list[str]:
+    """The folders' own names, or as much of their paths as tells them apart."""
+    paths = [folder.path.resolve() for folder in folders]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    return [os.path.relpath(path, os.path.commonpath([path.parent for path in paths])) for path in paths]
+
+
+def _render(runs: Sequence[RunRecord]) -> str:
+    colours = [_COLOURS[index % len(_COLOURS)] for index in range(len(runs))]
+    data = [
+        {
+            "name": run.name,
+            "colour": colour,
+            "metrics": run.columns(),
+            "evaluations": {
+                name: [[each.step, each.accuracy, *each.interval] for each in series]
+                for name, series in run.evaluations.items()
+            },
+            "rollouts": sample_rollouts(run.folder, run.config.get("model.name"), BUDGET // len(runs)),
+        }
+        for run, colour in zip(runs, colours, strict=True)
+    ]
+    licence = f"/* uPlot\n{_read('uplot/LICENSE')}*/"
+    script = "\n".join([licence, *map(_read, ("uplot/uPlot.iife.min.js", "data.js", "charts.js", "rollouts.js"))])
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.from_string(_read("report.html")).render(
+        runs=list(zip(runs, colours, strict=True)),
+        data=data,
+        config=config_table(runs),
+        style=_read("uplot/uPlot.min.css") + _read("report.css"),
+        script=script,
+        # The browser runs this script and no other, and fetches nothing, whatever a model wrote.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        version=__version__,
+    )
+
+
+def _read(name: str) -> str:
+    return (_PAGE / name).read_text(encoding="utf-8")

@@ -1,0 +1,148 @@
+"""As many of a run's rollouts as a page can hold: whole groups, drawn at random, from steps spread over the run."""
+
+import functools
+import itertools
+import json
+import logging
+import math
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from olmo_rl.errors import UsageError
+from olmo_rl.nn.hub import load_tokenizer
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.metrics import read_metrics
+from olmo_rl.store.rollouts import read_table
+
+log = logging.getLogger(__name__)
+
+BUDGET = 8_000_000
+"""Bytes of text in a page. Each episode is charged a little more, which bounds their number too."""
+_EPISODE_COST = 400
+_SPREAD = 100
+"""The budget is divided among this many steps at most. What is left over goes to more steps."""
+_COLUMNS = [
+    *("outcome", "group", "prompt_id", "source", "messages", "ground_truth"),
+    *("tokens", "versions", "finish", "text", "reward", "correct", "masked", "fault"),
+]
+
+
+def sample_rollouts(folder: RunFolder, model: str | None, budget: int) -> dict[str, Any]:
+    """The page's `groups`, and the `episodes` and `steps` that the whole run has."""
+    steps, cutter = folder.rollout_steps(), _Cutter(model)
+    episodes = {row["step"]: int(row.get("batch/episodes") or 0) for row in read_metrics(folder.metrics)}
+    groups: list[dict[str, Any]] = []
+    spent = 0
+    for turn, step in enumerate(_coarse_to_fine(steps)):
+        if spent >= budget:
+            break
+        try:
+            _, table = read_table(folder.rollouts(step), _COLUMNS)
+        except UsageError:
+            continue  # The audit reports it.
+        episodes[step] = len(table)
+        shares = min(len(steps), _SPREAD)
+        rows, cost = _draw_groups(table, max(budget // shares, (budget - spent) // (len(steps) - turn)), seed=step)
+        spent += cost
+        for _, of_group in itertools.groupby(table.take(rows).to_pylist(), lambda row: row["group"]):
+            groups.append(_group(step, list(of_group), cutter))
+    return {
+        "groups": sorted(groups, key=lambda group: (group["step"], group["id"])),
+        "episodes": sum(episodes.get(step, 0) for step in steps),
+        "steps": len(steps),
+        "marksAreExact": cutter.is_exact,
+    }
+
+
+def _coarse_to_fine(steps: Sequence[int]) -> Iterator[int]:
+    """The ends, the middle, the quarters and so on, so that any beginning of this order covers the whole run."""
+    yield from dict.fromkeys([*steps[-1:], *steps[:1]])
+    spans = [(0, len(steps) - 1)]
+    while spans := [(low, high) for low, high in spans if high - low > 1]:
+        random.Random(0).shuffle(spans)
+        yield from (steps[(low + high) // 2] for low, high in spans)
+        spans = [half for low, high in spans for half in ((low, (low + high) // 2), ((low + high) // 2, high))]
+
+
+def _draw_groups(table: pa.Table, allowance: int, seed: int) -> tuple[list[int], int]:
+    """The rows of groups drawn until they cost the allowance, and that cost. Size plays no part in who is drawn."""
+    texts, prompts = (pc.binary_length(table[name]).to_pylist() for name in ("text", "messages"))
+    by_group = defaultdict(list)
+    for row, group in enumerate(table["group"].to_pylist()):
+        by_group[group].append(row)
+    drawn, cost = [], 0
+    for rows in random.Random(seed).sample(list(by_group.values()), len(by_group)):
+        if cost >= allowance:
+            break
+        drawn += rows
+        cost += prompts[rows[0]] + sum(texts[row] + _EPISODE_COST for row in rows)
+    return drawn, cost
+
+
+def _group(step: int, rows: list[dict[str, Any]], cutter: "_Cutter") -> dict[str, Any]:
+    first = rows[0]
+    truth = json.loads(first["ground_truth"])
+    return {
+        "step": step,
+        "id": first["group"],
+        "outcome": first["outcome"],
+        "dataset": first["source"],
+        "promptId": first["prompt_id"],
+        "messages": [[message["role"], message["content"]] for message in json.loads(first["messages"])],
+        "truth": truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False),
+        "episodes": [
+            {
+                "reward": float(f"{row['reward']:.6g}") if math.isfinite(row["reward"]) else None,
+                "tokens": len(row["tokens"]),
+                "notes": _notes(row),
+                "pieces": cutter.pieces(row["text"], row["tokens"], row["versions"]),
+            }
+            for row in rows
+        ],
+    }
+
+
+def _notes(row: dict[str, Any]) -> list[str]:
+    notes = [
+        row["correct"] and "correct",
+        row["finish"] == "length" and "truncated",
+        row["masked"] and f"masked: {row['masked']}",
+        row["fault"] and f"verifier {row['fault']}",
+    ]
+    return [note for note in notes if note]
+
+
+class _Cutter:
+    """Cuts a completion's text where its weight version changes. Versions are recorded by token, so it must decode."""
+
+    def __init__(self, model: str | None) -> None:
+        self._model = model
+        self.is_exact = True
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        try:
+            return load_tokenizer(self._model) if self._model else None
+        except (UsageError, OSError) as error:
+            log.warning(f"The marks where weights changed are approximate, for want of the tokenizer. {error}")
+            return None
+
+    def pieces(self, text: str, tokens: list[int], versions: list[int]) -> list[tuple[int | None, str]]:
+        if len(set(versions)) < 2:
+            return [(versions[0] if versions else None, text)]
+        starts = [0, *(i for i in range(1, len(versions)) if versions[i] != versions[i - 1])]
+        offsets = itertools.accumulate([0, *(self._offset(text, tokens, i) for i in starts[1:]), len(text)], max)
+        return [(versions[i], text[a:b]) for i, (a, b) in zip(starts, itertools.pairwise(offsets), strict=True)]
+
+    def _offset(self, text: str, tokens: list[int], index: int) -> int:
+        if self._tokenizer is None:
+            self.is_exact = False
+            return len(text) * index // len(tokens)
+        # A character whose bytes straddle the change goes after the mark.
+        return len(os.path.commonprefix([text, self._tokenizer.decode(tokens[:index], skip_special_tokens=True)]))

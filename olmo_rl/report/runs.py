@@ -1,0 +1,84 @@
+"""What the report says about a run, apart from its rollouts."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from olmo_rl.report.evaluations import read_evaluations
+from olmo_rl.store.audit import audit
+from olmo_rl.store.files import read_json
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.metrics import read_metrics
+
+_PARTS_OF_A_STEP = {
+    "waiting for a batch": "time/trainer_waiting_for_data",
+    "training": "time/training",
+    "sending weights": "time/weight_sync",
+}
+_BETWEEN_STEPS = {"evaluating": "time/evaluation", "saving": "time/saving"}
+
+
+class RunRecord:
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        self.rows = read_metrics(folder.metrics)
+        self.step = self.rows[-1]["step"] if self.rows else 0
+        self.evaluations = read_evaluations(folder)
+        self.config = dict(_flatten(read_json(folder.config))) if folder.config.exists() else {}
+        """By dotted key. A plain OLMo-core script writes no config."""
+        self.verdict = audit(folder) if folder.rollout_steps() or self.values("scores") else None
+        """None where there are no rollouts to audit, as in a reward model's run."""
+
+    @property
+    def planned_steps(self) -> int | None:
+        in_steps = self.config.get("trainer.max_duration.unit") == "steps"
+        return self.config.get("trainer.max_duration.value") if in_steps else None
+
+    def values(self, name: str) -> list[float]:
+        return [value for row in self.rows if (value := row.get(name)) is not None]
+
+    def columns(self) -> dict[str, list[float | None]]:
+        """Every metric, a value a row. Five digits are more than a chart shows, and make the page half the size."""
+        names = sorted({name for row in self.rows for name in row} - {"step"})
+        rounded = {name: [_round(row.get(name)) for row in self.rows] for name in names}
+        return {"step": [row["step"] for row in self.rows], **rounded}
+
+    def seconds(self) -> dict[str, float]:
+        """The learner's time in all, by what it was doing."""
+        parts = {label: sum(self.values(name)) for label, name in _PARTS_OF_A_STEP.items()}
+        rest = max(0.0, sum(self.values("time/total")) - sum(parts.values()))
+        return parts | {label: sum(self.values(name)) for label, name in _BETWEEN_STEPS.items()} | {"other": rest}
+
+
+@dataclass(frozen=True)
+class ConfigRow:
+    key: str
+    values: list[str]
+    """One for each run; empty where the run has no such key."""
+
+    @property
+    def differs(self) -> bool:
+        return len(set(self.values)) > 1 and self.key != "trainer.save_folder"
+
+
+def config_table(runs: Sequence[RunRecord]) -> list[ConfigRow]:
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    return [
+        ConfigRow(key, [json.dumps(run.config[key], ensure_ascii=False) if key in run.config else "" for run in runs])
+        for key in keys
+    ]
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _round(value: float | None) -> float | None:
+    return float(f"{value:.5g}") if value is not None and math.isfinite(value) else None

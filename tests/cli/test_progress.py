@@ -1,0 +1,130 @@
+"""What real runs of the tiny recipe show and record."""
+
+import functools
+import json
+import os
+import pty
+import re
+import threading
+from statistics import fmean
+
+import pytest
+
+from olmo_rl.cli.live_view import sparkline
+from olmo_rl.cli.main import main
+from olmo_rl.cli.progress import clock, figures
+from olmo_rl.store.metrics import read_metrics
+from tests.conftest import ROOT
+from tests.jobs import EVAL, STAGGERED, Job, metric, mishap, train_tiny
+
+HOSTILE = "[bold]\x1b[2J[/nothing] :smile:"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """The folder and the output of a run that evaluates, saves, and has a reference policy."""
+    folder = tmp_path_factory.mktemp("progress") / "run"
+    flags = ["--steps=4", "--save-every=2", "--train_module.loss.kl_weight=0.01", STAGGERED, *EVAL]
+    return folder, train_tiny(folder, *flags).succeed().output()
+
+
+def test_a_log_has_one_plain_line_a_step(run):
+    folder, output = run
+    during = output.partition("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in during] == [
+        *("Loading", "Training", "Evaluation"),
+        *("step", "step", "Evaluation") * 2,
+    ]
+    for step, score in enumerate(metric(folder, "scores"), 1):
+        assert re.search(rf"^step {step}/4  reward {score:.3f} .* tokens/s  \d+:\d\d left$", output, re.MULTILINE)
+    assert "will train from scratch" in (folder / "train.log").read_text()
+
+
+def test_the_closing_summary(run):
+    folder, output = run
+    summary = output.partition("\n\n")[2]
+    assert summary.startswith("Finished step 4 of 4")
+    for step in (0, 4):
+        result = json.loads((folder / f"eval/step{step:06d}/digits/summary.json").read_text())
+        low, high = result["avg_at_k_interval"]
+        assert f"{result['avg_at_k']:.3f} (95% interval {low:.2f} to {high:.2f}) at step {step}\n" in summary
+    assert f"{fmean(metric(folder, 'batch/multi_version_share')):.1%} of trained completions spanned" in summary
+    assert "Reply (reward " in summary and f"{folder}/hf/step000004\n" in summary
+
+
+def test_the_manual_lists_the_recorded_metrics_and_no_others(run):
+    recorded = {name for row in read_metrics(run[0] / "metrics.jsonl") for name in row}
+    tables = (ROOT / "docs/metrics.md").read_text().partition("## Reward models")[0]
+    listed = [name for cell in re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE) for name in cell.split("`")[1::2]]
+    assert recorded == {name.replace("DATASET", "digit_requests").replace("SET", "digits") for name in listed}
+
+
+def test_the_report_of_a_real_run(run, capsys):
+    assert main(["report", str(run[0])]) == 0
+    page = (run[0] / "report.html").read_text()
+    assert ">Clean<" in page and '"evaluations":{"digits":[[0,' in page and capsys.readouterr().err == ""
+
+
+def test_a_replay_has_no_engines_to_tell_of(run, tmp_path):
+    output = Job(tmp_path / "again", "replay", run[0]).succeed().output()
+    assert len(re.findall(r"^step \d/4  reward", output, re.MULTILINE)) == 4
+    assert "tokens/s" not in output and "Finished step 4 of 4" in output
+
+
+def test_an_interrupted_run_says_how_to_resume_and_only_rank_0_speaks(tmp_path):
+    folder = tmp_path / "run"
+    job = train_tiny(folder, "--steps=3", mishap("SIGINT", "pre_optim_step", 2), ranks=2)
+    assert job.wait()[0] == 130 and job.output(1) == ""
+    assert "Interrupted at step 2 of 3" in job.output() and "it goes on from step 2" in job.output()
+    output = train_tiny(folder, "--steps=3").succeed().output()
+    assert f"Resuming {folder} from the checkpoint of step 2" in output
+    assert re.findall(r"^step \d", output, re.MULTILINE) == ["step 3"]
+    assert f"{metric(folder, 'scores')[0]:.3f} at step 1, " in output
+    assert "already holds step 3" in train_tiny(folder, "--steps=3").succeed().output()
+
+
+def _use_terminal(name):
+    import olmo_rl.cli.live_view as view
+
+    os.dup2(os.open(name, os.O_RDWR), 2)
+    # A tiny run can end between two redraws.
+    view.Live = functools.partial(view.Live, refresh_per_second=50)
+
+
+def test_a_terminal_gets_the_live_view_and_data_stays_text(tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"question": f"{HOSTILE} {i}", "answer": "1"}) + "\n" for i in range(32)))
+    leader, follower = pty.openpty()
+    chunks = []
+
+    def read():
+        while b"olmo-rl report" not in b"".join(chunks[-2:]):
+            chunks.append(os.read(leader, 1 << 16))
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    prepare = functools.partial(_use_terminal, os.ttyname(follower))
+    environment = {"TERM": "xterm", "COLUMNS": "120"}
+    train_tiny(
+        tmp_path / "run", "--steps=6", f"--data={data}", *EVAL, prepare=prepare, environment=environment
+    ).succeed()
+    reader.join(30)
+    os.close(follower)
+    os.close(leader)
+    raw = b"".join(chunks).decode(errors="replace")
+    screen = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", raw)
+    for shown in (r"\d of 6, \d+:\d\d elapsed, \d+:\d\d left", r"reward +[▁-█]+", r"\d of 4 groups", r"\d tokens/s"):
+        assert re.search(shown, screen), shown
+    assert "evaluation at step 2: digits 0." in screen and "step 1/6" not in screen
+    assert "\x1b[2J" not in raw and HOSTILE.replace("\x1b", r"\x1b") in screen
+
+
+def test_a_run_without_rollouts_shows_its_losses():
+    row = {"loss/{x}": 0.5, "train/accuracy": 0.75, "eval/accuracy": 1.0, "lr": 0.1, "loss/lost": None}
+    assert list(figures(row).values()) == ["loss/{x} 0.500", "train/accuracy 0.750"]
+
+
+def test_small_pictures():
+    assert [clock(seconds) for seconds in (0, 59.6, 3661)] == ["0:00", "1:00", "1:01:01"]
+    assert sparkline([0, 0, 1, 3, 4, 4], "abc", width=3) == "abc"
+    assert sparkline([5, 5], "abc") == "aa" and sparkline([], "abc") == ""

@@ -1,0 +1,106 @@
+"""The report's data and its command, with no browser."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from olmo_rl.cli.main import main
+from olmo_rl.nn.hub import load_tokenizer
+from olmo_rl.report.rollout_sample import BUDGET, _coarse_to_fine, _Cutter, sample_rollouts
+from tests.report.records import episode, group, write_run
+
+
+def batches(groups, samples, text):
+    return lambda step: [
+        group((step - 1) * groups + g, [episode(text, s % 2, [step - 1] * 4) for s in range(samples)])
+        for g in range(groups)
+    ]
+
+
+def page_data(file):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', file.read_text())[1])
+
+
+@given(st.integers(0, 300))
+@settings(derandomize=True, max_examples=40, deadline=None)
+def test_every_step_has_one_turn_and_the_first_turns_span_the_run(count):
+    order = list(_coarse_to_fine(range(1, count + 1)))
+    assert sorted(order) == list(range(1, count + 1))
+    early = sorted(order[:9])
+    assert all(later - step <= count / 8 + 1 for step, later in zip(early, early[1:], strict=False))
+
+
+@given(st.text(max_size=20), st.randoms())
+@settings(derandomize=True, max_examples=40, deadline=None)
+def test_pieces_join_to_the_text_wherever_the_cuts_fall(text, random):
+    tokens = TINY._tokenizer.encode(text, add_special_tokens=False)
+    versions = sorted(random.randrange(3) for _ in tokens)
+    pieces = TINY.pieces(text, tokens, versions)
+    assert "".join(piece for _, piece in pieces) == text
+    assert [version for version, _ in pieces] == (sorted(set(versions)) or [None])
+
+
+TINY = _Cutter("tiny")
+
+
+def test_marks_follow_tokens_and_without_a_tokenizer_are_estimated(tmp_path, caplog):
+    text = "ééééabcd"
+    tokens = load_tokenizer("tiny").encode(text, add_special_tokens=False)
+    versions = [0] * 5 + [1] * 7  # In the middle of the third é.
+    assert TINY.pieces(text, tokens, versions) == [(0, "éé"), (1, "ééabcd")] and TINY.is_exact
+    lost = _Cutter(str(tmp_path / "moved"))
+    assert lost.pieces(text, tokens, versions) == [(0, "ééé"), (1, "éabcd")]
+    assert not lost.is_exact and "approximate" in caplog.text
+
+
+def test_a_sample_has_whole_groups_from_all_over_the_run(tmp_path):
+    folder = write_run(tmp_path, 10, batches(6, 4, "x" * 100))
+    sample = sample_rollouts(folder, None, budget=40_000)
+    assert sample["episodes"] == 240
+    assert [g["step"] for g in sample["groups"]] == sorted([*range(1, 11)] * 2)
+    assert {len(g["episodes"]) for g in sample["groups"]} == {4}
+    assert len({g["id"] % 6 for g in sample["groups"]}) > 2, "not always a batch's first groups"
+    assert len(sample_rollouts(folder, None, BUDGET)["groups"]) == 60
+
+
+def test_a_damaged_step_fails_the_audit_and_not_the_report(tmp_path, capsys):
+    folder = write_run(tmp_path, 3, batches(1, 2, "x"))
+    folder.rollouts(2).write_bytes(b"PAR1")
+    assert main(["report", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == f"{tmp_path / 'report.html'}\n"
+    assert "FAILED" in (tmp_path / "report.html").read_text()
+    assert [g["step"] for g in page_data(tmp_path / "report.html")[0]["rollouts"]["groups"]] == [1, 3]
+
+
+def test_runs_of_the_same_name_are_told_apart(tmp_path):
+    paths = [str(write_run(tmp_path / parent / "run", 1, batches(1, 2, "x")).path) for parent in "ab"]
+    assert main(["report", *paths, paths[0], "--out", str(tmp_path / "new" / "both.html")]) == 0
+    assert [run["name"] for run in page_data(tmp_path / "new" / "both.html")] == ["a/run", "b/run"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "nowhere is not a run folder"),
+        (["run", "--out", "run/metrics.jsonl"], "must name an .html file"),
+        (["run", "--out", "run/metrics.jsonl/report.html"], "Choose another file with --out"),
+    ],
+)
+def test_mistakes(tmp_path, monkeypatch, capsys, arguments, message):
+    write_run(tmp_path / "run", 1, batches(1, 2, "x"))
+    monkeypatch.chdir(tmp_path)
+    assert main(["report", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_the_page_of_a_long_run_is_small(tmp_path):
+    write_run(tmp_path, 1000, batches(16, 8, "So x < 1, and\n" * 100))
+    assert main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").stat().st_size < 1.5 * BUDGET
+    (run,) = page_data(tmp_path / "report.html")
+    assert run["rollouts"]["episodes"] == 128_000 and len(run["metrics"]["scores"]) == 1000
+    assert {1, 500, 1000} <= {g["step"] for g in run["rollouts"]["groups"]}
