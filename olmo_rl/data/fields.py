@@ -3,6 +3,7 @@
 import ast
 import functools
 import json
+import logging
 import math
 import re
 import unicodedata
@@ -13,6 +14,8 @@ from typing import Any
 from olmo_rl.data.files import Record, column_key
 from olmo_rl.errors import UsageError
 
+log = logging.getLogger(__name__)
+
 Messages = tuple[Mapping[str, str], ...]
 
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -21,6 +24,8 @@ _NUMBER = re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(E[+-]?\d
 _DECIMAL_COMMA = re.compile(r"-?(\d[\d.\s]*,\d+|\d{1,3}(\.\d{3}){2,}|\d{1,3}(\s\d{3})+)")
 _PLACEHOLDER = re.compile(r"(?i)nan|null|#?n/a|#[a-z/0]+[!?]")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: "-", 0xA0: " ", 0x202F: " "}
+_INVISIBLE = re.compile("[\x00\x08\x1b\xa0]")
+_warned: set[tuple[str, str]] = set()
 
 
 @functools.lru_cache(maxsize=64)
@@ -82,11 +87,20 @@ def as_messages(where: str, column: str, value: Any, role: str = "user", *, stri
 
 
 def _text(where: str, text: str) -> str:
+    if invisible := _INVISIBLE.search(text):
+        name = unicodedata.name(invisible[0], "control character").lower()
+        _warn_once(where, "invisible", f"the text holds a {name}, {ascii(invisible[0])}. Such characters are kept.")
     if text.isascii():
         return text
     if half := re.search("[\ud800-\udfff]", text):
         raise UsageError(f"{where}: the text holds half a character, {ascii(half[0])}. Remove it.")
     return unicodedata.normalize("NFC", text)
+
+
+def _warn_once(where: str, kind: str, message: str) -> None:
+    if (key := (where.rpartition(", ")[0], kind)) not in _warned:
+        _warned.add(key)
+        log.warning("%s (and perhaps later rows): %s", where, message)
 
 
 def is_blank(value: Any) -> bool:
@@ -115,13 +129,18 @@ def as_answer(record: Record, value: Any, *, numeric: bool) -> str:
     text = text.translate(_FULL_WIDTH).strip()
     if not text or _PLACEHOLDER.fullmatch(text):
         raise UsageError(f"{record.where}: the answer is missing ({value!r:.60}). Fill it in, or remove the row.")
-    if re.search("[\x08\x0c]|\t(ext|imes|frac|heta|an)|\right", text):
-        raise UsageError(f"{record.where}: the answer {text!r:.60} has lost a backslash. In JSON, write \\\\frac.")
-    if record.decimal_comma and _DECIMAL_COMMA.fullmatch(text):
-        raise UsageError(
-            f"{record.where}: in a file with semicolons, the answer {text!r} is ambiguous. Write a number with a "
-            "decimal point and no thousands marks (1234.5), and a list with spaces (2, 5)."
+    if re.search("[\x08\x0c]|\t(ext|imes|frac|heta|an)|\right", value):
+        raise UsageError(f"{record.where}: the answer {value!r:.60} has lost a backslash. In JSON, write \\\\frac.")
+    if len(text) > 300 and "\\boxed" not in text:
+        _warn_once(
+            record.where, "long", "the answer looks like a worked solution with no box, which nothing can match."
         )
+    if record.delimiter and _DECIMAL_COMMA.fullmatch(text):
+        advice = "Write a number with a decimal point and no thousands marks (1234.5), and a list with spaces (2, 5)."
+        if record.delimiter == ";":  # as spreadsheets save a file where 2.5 is written 2,5
+            raise UsageError(f"{record.where}: in a file with semicolons, the answer {text!r} is ambiguous. {advice}")
+        if not _NUMBER.fullmatch(text):
+            _warn_once(record.where, "comma", f"the answer {text!r} is not read as having a decimal comma. {advice}")
     return _plain(Decimal(text.replace(",", ""))) if _NUMBER.fullmatch(text) else text
 
 

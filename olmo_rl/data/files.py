@@ -25,8 +25,8 @@ class Record(NamedTuple):
     where: str
     """Such as "train.jsonl, line 7"."""
     fields: dict[str, Any]
-    decimal_comma: bool = False
-    """Whether the file may come from a spreadsheet that writes 2.5 as 2,5."""
+    delimiter: str = ""
+    """Between the cells, if the file is a table."""
 
 
 def column_key(name: object) -> str:
@@ -146,7 +146,7 @@ def _read_table(name: str, lines: Iterator[str], columns: Collection[str]) -> It
             )
         if cells[: len(header)] == header or cells[0].lower() in ("total", "totals", "grand total"):
             raise UsageError(f"{where}: the row that starts {cells[0]!r} is a header or a total, not data. Remove it.")
-        yield Record(where, dict(zip(header, cells, strict=False)), decimal_comma=delimiter == ";")
+        yield Record(where, dict(zip(header, cells, strict=False)), delimiter)
 
 
 def _read_parquet(name: str, stream: IO[bytes]) -> Iterator[Record]:

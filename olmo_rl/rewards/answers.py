@@ -23,7 +23,10 @@ _SPELLINGS = [
         (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|°|\\degree", ""),
         (r"\\?%|\\text\{ *percent *\}|\bpercent\b", r"\\%"),
         (r"√\s*(\d+)", r"\\sqrt{\1}"),
+        (r"(?<=\d)(?:\^\{(?:\\text\{)?(?:st|nd|rd|th)\}+|(?:st|nd|rd|th)\b|\\text\{(?:st|nd|rd|th)\})", ""),
         (r" {2,}", " "),
+        (r"^ ?(-?\d+) (\d+)/(\d+) ?$", r"\1\\frac{\2}{\3}"),
+        (r"^ ?(-?[\d.]+)(?:E|e(?=\d|[+-]\d\d))\+?(-?\d+) ?$", r"\1\\times 10^{\2}"),  # 2e-1 may be algebra
     )
 ]
 _SYMBOLS = str.maketrans(
@@ -102,7 +105,7 @@ def tidy(answer: str) -> str:
     answer = answer.strip().removesuffix(".").strip()
     if whole := _WRAPPER.fullmatch(answer):
         inside = whole[1].strip()
-        answer = inside if any(map(str.isdigit, inside)) else answer
+        answer = inside.removesuffix(".") if any(map(str.isdigit, inside)) else answer
     for _ in range(2):  # as in 5 \text{ square} \text{ feet}
         unit = _UNIT.search(answer)
         if unit and re.search(r"\d|\\pi", answer[: unit.start()]) and not _NOT_A_UNIT.search(unit[1] or unit[2]):
@@ -125,9 +128,10 @@ def plain_number(answer: str) -> Fraction | None:
 def spelling(answer: str) -> str:
     """A tidy answer without the fonts, spaces and capitals that carry no meaning."""
     is_text = _WRAPPER.fullmatch(answer)
-    answer = _WRAPPER.sub(r"\1", answer).strip()
+    answer = " ".join(_WRAPPER.sub(r"\1", answer).split())
     answer = re.sub(r"^\(([A-Za-z])\)$", r"\1", answer)
-    if re.fullmatch(r"[^\W\d_]{2,}( [^\W\d_]+)*|\d+:\d\d ?[aApP]\.?[mM]\.?", answer) and (is_text or len(answer) > 2):
+    is_words = re.fullmatch(r"[^\W\d_]{2,}( [^\W\d_]+)*", answer) and (is_text or len(answer) > 2)
+    if is_words or re.fullmatch(r"(?i)\d+(:\d\d)? *[ap]\.?m\.?", answer):
         answer = answer.lower().replace(".", "")
     return re.sub(r"(?<![\d,]) |(?<=\d) (?!\d)|(?<=,) (?!\d{3})", "", answer)
 

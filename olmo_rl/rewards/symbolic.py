@@ -24,15 +24,34 @@ def _as_fraction(decimal: re.Match[str]) -> str:
     top, bottom = int(whole + digits), 10 ** len(digits)
     if repeating:
         top, bottom = int(whole + digits + repeating) - top, bottom * (10 ** len(repeating) - 1)
-    return f"\\frac{{{top}}}{{{bottom}}}"
+    fraction = f"\\frac{{{top}}}{{{bottom}}}"
+    return f"{{{fraction}}}" if decimal.string[: decimal.start()].endswith("^") else fraction
+
+
+def _both_signs(latex: str) -> str:
+    """A list with each ± written out, as the parser cannot do inside a fraction."""
+    items = latex.removeprefix("\\{").removesuffix("\\}").split(",")
+    if "\\pm" not in latex or any(item.count("\\pm") > 1 or item.count("(") != item.count(")") for item in items):
+        return latex
+    return ", ".join(dict.fromkeys(item.replace("\\pm", sign) for item in items for sign in "+-"))
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(latex: str) -> Any:
     # As fractions, decimals are compared exactly; math-verify would round them to six places.
-    latex = _DECIMAL.sub(_as_fraction, latex)
+    latex = _both_signs(_DECIMAL.sub(_as_fraction, latex))
     parsed = parse(f"${latex}$", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None, raise_on_error=True)
     return parsed[0] if parsed else None
+
+
+def _is_enormous(number: Any) -> bool:
+    """Whether it holds a power or a factorial that nothing could compute. Inner ones are looked at first."""
+    for part in sympy.postorder_traversal(number):
+        if isinstance(part, sympy.factorial) or (part.is_Pow and abs(part.base.evalf()) not in (0, 1.0)):
+            size = abs(part.args[-1].evalf())
+            if size.is_comparable and size > 1e7:
+                return True
+    return False
 
 
 def _differ_in_value(first: Any, second: Any) -> bool:
@@ -41,10 +60,9 @@ def _differ_in_value(first: Any, second: Any) -> bool:
         return False
     if first.has(sympy.UnevaluatedExpr) or second.has(sympy.UnevaluatedExpr):  # percentages have rules of their own
         return False
-    try:
-        first, second = first.evalf(30), second.evalf(30)
-    except OverflowError:  # too large to write down even its exponent
-        return first != second
+    if _is_enormous(first) or _is_enormous(second):
+        return first != second  # as written
+    first, second = first.evalf(30), second.evalf(30)
     if first in (sympy.nan, sympy.zoo) or second in (sympy.nan, sympy.zoo):
         return True
     if not (first.is_Float and second.is_Float and first.is_comparable and second.is_comparable):

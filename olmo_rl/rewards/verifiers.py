@@ -46,6 +46,10 @@ def same_value(answer: str, reference: str) -> bool:
         return bool(spelt)
     if re.fullmatch(r"[^\W\d_]{4,}", spelt_reference) and spelt.isalpha():  # as a product, "east" would equal "seat"
         return False
+    # The parser would add up 6 7, and drop the base of 52_8.
+    bases = {match[1] for text in (spelt, spelt_reference) if (match := re.fullmatch(r"[\d.]+_\{?(\d+)\}?", text))}
+    if len(bases) > 1 or re.fullmatch(r"-?\d+( \d+)+", spelt):
+        return False
     return _symbolic().equivalent(answer, reference)
 
 

@@ -1,0 +1,113 @@
+import json
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from olmo_rl.cli.main import main
+from olmo_rl.nn.hub import model_folder, stop_tokens
+
+GREEDY = ["--temperature", "0", "--engine.precision=float32"]
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("sums.csv").write_text("question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(4)))
+    return ["--data", "sums.csv"]
+
+
+def samples(out):
+    return [json.loads(line) for line in Path(out, "samples.jsonl").read_text().splitlines()]
+
+
+def assert_greedy_as_transformers(folder, out):
+    """One pass over prompt and completion: each token must be the likeliest after those before it."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer, stops = AutoTokenizer.from_pretrained(folder), stop_tokens(str(folder))
+    for sample in samples(out):
+        prompt = tokenizer.apply_chat_template(sample["messages"], add_generation_prompt=True)["input_ids"]
+        tokens = sample["tokens"]
+        with torch.inference_mode():
+            logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        assert logits.argmax(-1).tolist() == tokens, sample["id"]
+        assert sample["truncated"] == (tokens[-1] not in stops) and not set(tokens[:-1]) & set(stops)
+        assert sample["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_a_folder_is_evaluated_compared_and_never_mistaken_for_another(data, capsys):
+    shutil.copytree(model_folder("tiny"), "model")
+    command = ["eval", "model", *data, "--max-tokens", "12", *GREEDY, "--out", "a"]
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads(Path("a/summary.json").read_text())
+    assert_greedy_as_transformers("model", "a")
+
+    Path("v.py").write_text("def generous(completion, ground_truth): return True")
+    flags = ["--max-tokens", "2", "--samples", "2", "--verifier", "v.py:generous", "--compare", "a"]
+    assert main(["eval", "tiny", *data, *flags]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["comparison"]["avg_at_k"]["difference"] == 1 and "+100.0 points" in err
+    assert main(["eval", "a", "--compare", str(next(Path("evals").iterdir()))]) == 0
+    assert json.loads(capsys.readouterr().out)["comparison"]["avg_at_k"]["difference"] == -1
+
+    os.utime("model/model.safetensors", (0, 0))
+    assert main(command) == 2 and "differs in: model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora-rank", "4"]], ids=["full", "lora"])
+def test_a_run_is_evaluated_with_its_last_weights_and_its_system_prompt(data, lora):
+    assert main(["train", "tiny", "--steps", "2", "--save-folder", "run", "--dataset.system_prompt=Count.", *lora]) == 0
+    assert main(["eval", "run", *data, "--max-tokens", "6", *GREEDY, "--out", "a"]) == 0
+    assert main(["export", "run", "exported", "--merge"]) == 0
+    assert samples("a")[0]["messages"][0] == {"role": "system", "content": "Count."}
+    assert_greedy_as_transformers("exported", "a")
+    assert main(["eval", "run/step2", *data, "--max-tokens", "6", *GREEDY, "--out", "a"]) == 0
+
+
+def test_a_signal_saves_the_tokens_and_the_same_command_goes_on(data):
+    def signal_once_it_samples():
+        while not Path("a/unfinished.json").exists():
+            time.sleep(0.002)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    command = ["eval", "tiny", *data, "--max-tokens", "300", "--samples", "4", "--out", "a"]
+    threading.Thread(target=signal_once_it_samples, daemon=True).start()
+    with pytest.raises(SystemExit, match="143"):
+        main(command)
+    assert json.loads(Path("a/unfinished.json").read_text())["partials"] and not Path("a/summary.json").exists()
+    assert main(command) == 0 and len(samples("a")) == 16
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--samples", "0"], "samples must be at least 1"),
+        (["--top-p", "1.5"], "top_p must be"),
+        (["--count", "5"], "has only 4 problems"),
+        (["--sample", "2"], "no option --sample"),
+        (["--engine.knd=vllm"], "kind"),
+        (["--verifier", "maths"], "Did you mean 'math'"),
+        (["--compare", "absent"], "not a finished evaluation"),
+        (["--out", "sums.csv"], "Cannot write in sums.csv"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(data, capsys, flags, message):
+    assert main(["eval", "tiny", *data, *flags]) == 2
+    assert message in capsys.readouterr().err and os.listdir() == ["sums.csv"]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name, count, verifier", [("aime_2025", 30, "math"), ("gsm8k_test", 200, "gsm8k")])
+def test_smollm2_on_real_benchmarks(shared, tmp_path, name, count, verifier):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    flags = ["--data", str(shared / f"data/{name}.jsonl"), "--count", str(count), "--verifier", verifier]
+    assert main(["eval", model, *flags, "--max-tokens", "32", *GREEDY, "--out", str(tmp_path)]) == 0
+    assert len(samples(tmp_path)) == count
+    assert_greedy_as_transformers(model_folder(model), tmp_path)

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from olmo_rl.cli.main import main
+from tests.rewards.test_scorer import MINE
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    def score(rows, *flags):
+        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        status = main(["score", str(tmp_path / "rows.jsonl"), *flags])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return score
+
+
+def test_every_known_case_is_graded_right(shared, score):
+    cases = [json.loads(line) for line in (shared / "cases/grading.jsonl").read_text().splitlines()]
+    _, rows, _ = score([case | {"correct": None} for case in cases], "--timeout", "60")
+    assert rows == [case | {"reward": float(case["correct"])} for case in cases]
+
+
+def test_rows_come_back_in_order_with_their_own_verifiers(score):
+    rows = [
+        {"completion": f"It is {n}.", "ground_truth": n - n % 3, "verifier": ["gsm8k", "math"][n % 2]}
+        for n in range(600)
+    ]
+    status, scored, err = score(rows)
+    assert scored == [row | {"correct": n % 6 == 0, "reward": n % 6 == 0} for n, row in enumerate(rows)]
+    assert status == 0 and "100 of 600 correct." in err
+
+
+def test_a_users_verifier_and_its_faults(score):
+    status, rows, err = score([{"completion": text} for text in ("0.5", "segfault", "1")], "--verifier", f"{MINE}:obey")
+    assert [(row["reward"], row.get("fault")) for row in rows] == [(0.5, None), (0, "crash"), (1, None)]
+    assert status == 0 and "crash 1" in err
+    assert score([{"completion": "raise"}], "--verifier", f"{MINE}:obey")[0] == 1
+
+
+def test_a_row_cannot_name_code(score, tmp_path):
+    (tmp_path / "v.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')\ndef f(a, b): return 1")
+    row = {"completion": "", "verifier": f"{tmp_path}/v.py:f"}
+    status, _, err = score([row])
+    assert status == 2 and "line 1: there is no verifier" in err and not (tmp_path / "imported").exists()
+    assert score([row | {"verifier": "Mine"}], "--define", f"mine={tmp_path}/v.py:f")[1][0]["correct"]
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ({"ground_truth": 1}, "line 1: no completion"),
+        ({"completion": None, "ground_truth": 1}, "line 1: the completion must be text"),
+        ({"completion": "a"}, "line 1: no ground truth"),
+    ],
+)
+def test_a_broken_row_is_named(score, row, message):
+    status, _, err = score([row])
+    assert status == 2 and message in err
