@@ -1,0 +1,155 @@
+"""Continuous batching: which samples run in the next forward pass, and what becomes of them. One thread uses it.
+
+Nothing outlives the requests that it served, so an idle scheduler always behaves like a new one.
+"""
+
+import numpy as np
+import torch
+
+from olmo_rl.engines.embedded.attention import Attention
+from olmo_rl.engines.embedded.cache import PagedCache, pages_for
+from olmo_rl.engines.embedded.model import Model
+from olmo_rl.engines.embedded.rows import Job, Rows
+from olmo_rl.engines.embedded.sampler import draw, uniforms
+from olmo_rl.engines.embedded.stops import StopStrings
+
+PREFILL_TOKENS = 1024
+"""The most prompt tokens in one pass. It bounds the activations, and the wait for a pause or for new weights."""
+WORTH_WAITING = 8
+"""A new row waits for the next pass if it can then share this many more tokens."""
+
+
+class Scheduler:
+    def __init__(self, model: Model, cache: PagedCache, stops: StopStrings, max_sequences: int) -> None:
+        self.model, self.cache, self.stops = model, cache, stops
+        self.rows = Rows(max_sequences, cache)
+        self.jobs: list[Job] = []
+        """The unfinished jobs: urgent ones first, then by arrival."""
+        self.version: int | None = None
+        self.tokens_generated = 0
+
+    def submit(self, job: Job) -> None:
+        self.stops.watch(job.request.sampling.stop_strings)
+        place = sum(other.request.urgent for other in self.jobs) if job.request.urgent else len(self.jobs)
+        self.jobs.insert(place, job)
+        self._return_if_finished(job)
+
+    def abort(self, job: Job) -> None:
+        for row in [row for row, (owner, _) in self.rows.samples.items() if owner is job]:
+            self.rows.remove(row)
+        if job in self.jobs:
+            self.jobs.remove(job)
+
+    def save_partials(self) -> None:
+        for row in self.rows.samples:
+            self.rows.save(row)
+
+    def weights_changed(self, version: int) -> None:
+        self.version = version
+        self.rows.stale[:] = self.rows.cached > 0
+
+    def step(self) -> None:
+        """One forward pass: a token for each running sample, and a share of the prompts that are not yet cached."""
+        assert self.version is not None
+        rows = self.rows
+        self._admit()
+        running, counts = self._plan()
+        while rows.pages_needed(running, counts) > self.cache.free_pages:
+            self._suspend_last()
+            running, counts = self._plan()
+        starts = rows.cached[running]
+        rows.extend(running, counts)
+        attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
+        inputs = rows.tokens[running[attention.sequences], attention.positions]
+        caught_up = rows.cached[running] == rows.length[running]
+        wanted = counts.cumsum()[caught_up] - 1
+        device = self.model.device
+        logits = self.model.logits(torch.from_numpy(inputs).to(device), attention, torch.from_numpy(wanted).to(device))
+        if not len(wanted):
+            return
+
+        leaders = running[caught_up]
+        logits_row = np.full(rows.count, -1)
+        logits_row[leaders] = np.arange(len(leaders))
+        drawing = rows.order[logits_row[rows.leader[rows.order]] >= 0]
+        randoms = uniforms(rows.seed[drawing], rows.length[drawing] - rows.prompt_length[drawing])
+        tokens, logprobs = draw(
+            logits, rows.temperature[leaders], rows.top_p[leaders], logits_row[rows.leader[drawing]], randoms
+        )
+        rows.append(drawing, tokens, logprobs, self.version)
+        self.tokens_generated += len(tokens)
+        self._retire(drawing, tokens)
+
+    def _admit(self) -> None:
+        """Gives rows to waiting jobs, in order. A group enters together, as far as it can, to share its prefill."""
+        rows = self.rows
+        for job in (job for job in self.jobs if job.waiting):
+            indices = job.waiting[: rows.count]
+            while job.request.urgent and not self._fits(job, indices) and not rows.urgent[rows.order[-1]]:
+                self._suspend_last()
+            if not self._fits(job, indices):
+                return
+            del job.waiting[: len(indices)]
+            rows.add(job, indices)
+
+    def _fits(self, job: Job, indices: list[int]) -> bool:
+        rows = self.rows
+        if not len(rows.order):
+            return True
+        if len(rows.order) + len(indices) > rows.count:
+            return False
+        leaders = rows.leaders
+        promised = rows.pages_needed(leaders, rows.length[leaders] - rows.cached[leaders])
+        # A spare page for each sample keeps the newcomer from being suspended again at once.
+        own = sum(pages_for(len(job.completions[index].tokens)) + 1 for index in indices)
+        return promised + len(rows.order) + pages_for(len(job.request.prompt)) + own <= self.cache.free_pages
+
+    def _suspend_last(self) -> None:
+        """Makes room. The sample keeps its tokens, and its cache is computed again when it returns."""
+        row = int(self.rows.order[-1])
+        self.rows.save(row)
+        job, index = self.rows.remove(row)
+        job.waiting.insert(0, index)
+
+    def _plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the next pass, and how many tokens each of them computes."""
+        rows = self.rows
+        leaders = rows.leaders
+        counts = rows.length[leaders] - rows.cached[leaders]
+        prefilling = (counts > 1) | (rows.cached[leaders] == 0)
+        counts[prefilling] = 0
+        budget = PREFILL_TOKENS
+        for index in np.flatnonzero(prefilling):
+            row = leaders[index]
+            if not budget:
+                break
+            if not rows.cached[row]:
+                fresh = ~rows.stale[leaders]
+                source, shared = rows.longest_match(row, leaders[fresh], rows.cached[leaders[fresh]])
+                coming = leaders[fresh & prefilling & (counts > 0)]
+                if rows.longest_match(row, coming, rows.length[coming])[1] >= shared + WORTH_WAITING:
+                    continue
+                if shared:
+                    rows.branch(row, source, shared)
+            counts[index] = min(rows.length[row] - rows.cached[row], budget)
+            budget -= counts[index]
+        # Like next to like, so that attention takes few calls.
+        order = np.lexsort((rows.cached[leaders] + counts, counts > 1))
+        order = order[counts[order] > 0]
+        return leaders[order], counts[order]
+
+    def _retire(self, drawing: np.ndarray, tokens: np.ndarray) -> None:
+        rows = self.rows
+        stopped = (rows.stop_tokens[drawing] == tokens[:, None]).any(1)
+        for index in np.flatnonzero(rows.has_stop_strings[drawing] & self.stops.may_end[tokens] & ~stopped):
+            row = drawing[index]
+            strings = rows.samples[row][0].request.sampling.stop_strings
+            stopped[index] = self.stops.found(strings, rows.tokens[row, rows.prompt_length[row] : rows.length[row]])
+        for index in np.flatnonzero(stopped | (rows.length[drawing] == rows.limit[drawing])):
+            rows.save(drawing[index], "stop" if stopped[index] else "length")
+            self._return_if_finished(rows.remove(drawing[index])[0])
+
+    def _return_if_finished(self, job: Job) -> None:
+        if all(completion.finish for completion in job.completions):
+            self.jobs.remove(job)
+            job.result.set_result(tuple(job.completions))
