@@ -62,6 +62,7 @@ def _render(runs: Sequence[RunRecord]) -> str:
     return environment.from_string(_read("report.html")).render(
         runs=list(zip(runs, colours, strict=True)),
         data=data,
+        is_timed=any(run.values("time/total") for run in runs),
         config=config_table(runs),
         style=_read("uplot/uPlot.min.css") + _read("report.css"),
         script=script,

@@ -39,14 +39,8 @@ _OWN_WARNINGS = _OwnWarnings()
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Only our own warnings reach standard error. Enter it before importing the libraries."""
-    added = {name: value for name, value in _QUIET_ENVIRONMENT.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        with _collecting(logging.NullHandler()):
-            yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+    with _default_variables(_QUIET_ENVIRONMENT), _collecting(logging.NullHandler()):
+        yield
 
 
 @contextlib.contextmanager
@@ -58,8 +52,7 @@ def logging_to(file: Path, rank: int) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(_close, to_file)
         undo.enter_context(_collecting(to_file))
-        undo.callback(logging.root.setLevel, logging.root.level)
-        logging.root.setLevel(logging.INFO)
+        undo.enter_context(_default_variables({"OLMO_RL_LOG_FILE": str(file.resolve())}))  # For engine processes.
         for logger in list(logging.root.manager.loggerDict.values()):
             if isinstance(logger, logging.Logger) and any(map(_writes_to_terminal, logger.handlers)):
                 undo.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
@@ -67,6 +60,17 @@ def logging_to(file: Path, rank: int) -> Iterator[None]:
                 logger.handlers, logger.propagate = [], True
                 logger.setLevel(min(logger.level or logging.WARNING, logging.WARNING))
         yield
+
+
+@contextlib.contextmanager
+def _default_variables(variables: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def _close(handler: logging.Handler) -> None:
@@ -81,6 +85,8 @@ def _collecting(handler: logging.Handler) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         logging.root.addHandler(handler)
         undo.callback(logging.root.removeHandler, handler)
+        undo.callback(logging.root.setLevel, logging.root.level)
+        logging.root.setLevel(logging.INFO)  # At a higher level, OLMo-core prints some messages instead.
         if _OWN_WARNINGS not in own.handlers:
             own.addHandler(_OWN_WARNINGS)
             undo.callback(own.removeHandler, _OWN_WARNINGS)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 WINDOW = 10
 """The steps that a check looks back on."""
 PATIENCE = 50
-"""After this many steps, a fault is no longer taken to be passing."""
+"""The same, for a run that has learned something."""
 
 Rows = Sequence[Mapping[str, float | None]]
 _CORRECT, _REWARD = "objective/verifiable_correct_rate", "objective/verifiable_reward"
@@ -58,8 +58,8 @@ def truncation(rows: Rows, setup: Setup) -> str | None:
 
 
 def filtering(rows: Rows, setup: Setup) -> str | None:
-    is_learning = _mean(rows[-3:], _CORRECT) - _mean(rows[:3], _CORRECT) > 0.1
-    recent = rows[-(steps := PATIENCE if is_learning else WINDOW) :]
+    steps = PATIENCE if _has_learned(rows) else WINDOW
+    recent = rows[-steps:]
     share = _share(recent, "batch/filtered_prompts", "batch/total_prompts")
     if len(recent) < steps or share <= 0.5:
         return None
@@ -97,9 +97,10 @@ def disagreement(rows: Rows, setup: Setup) -> str | None:
 def entropy_collapse(rows: Rows, setup: Setup) -> str | None:
     """Low entropy is a fault only while there is something left to learn, and the reward has stopped rising."""
     first, now = _mean(rows[:3], "policy/entropy_avg"), _mean(rows[-WINDOW:], "policy/entropy_avg", 1.0)
-    if len(rows) < 2 * WINDOW or now >= min(0.1, first / 5) or _mean(rows[-WINDOW:], _CORRECT) > 0.9:
+    steps = PATIENCE if _has_learned(rows) else 2 * WINDOW
+    if len(rows) < steps or now >= min(0.1, first / 5) or _mean(rows[-WINDOW:], _CORRECT) > 0.9:
         return None
-    if _rise(rows[-2 * WINDOW :], "scores") > 0.02 * abs(setup.reward_scale):
+    if _rise(rows[-steps:], "scores") > 0.02 * abs(setup.reward_scale):
         return None
     return (
         f"Entropy has collapsed from {first:.2f} to {now:.3f} and the reward has stopped rising: the policy no longer "
@@ -158,6 +159,11 @@ def _better_split(setup: Setup, learner_busy: float, engines_busy: float) -> str
 
 Check = Callable[[Rows, Setup], str | None]
 CHECKS: tuple[Check, ...] = (truncation, filtering, disagreement, entropy_collapse, verifier_timeouts, idling)
+
+
+def _has_learned(rows: Rows) -> bool:
+    """Such a run filters more groups and has less entropy as a matter of course, so it is given more time."""
+    return _mean(rows[-5:], _CORRECT) - _mean(rows[:2], _CORRECT) > 0.1
 
 
 def _values(rows: Rows, name: str) -> list[float]:

@@ -31,8 +31,9 @@ def run(tmp_path_factory):
 def test_a_log_has_one_plain_line_a_step(run):
     folder, output = run
     during = output.partition("\n\n")[0].splitlines()
+    assert "warning" in during[1] and "training data" in during[1], "this run evaluates on its own prompts"
     assert [line.split()[0] for line in during] == [
-        *("Loading", "Training", "Evaluation"),
+        *("Loading", "warning:", "Training", "Evaluation"),
         *("step", "step", "Evaluation") * 2,
     ]
     for step, score in enumerate(metric(folder, "scores"), 1):
@@ -52,11 +53,33 @@ def test_the_closing_summary(run):
     assert "Reply (reward " in summary and f"{folder}/hf/step000004\n" in summary
 
 
+def recorded(folder):
+    return {name for row in read_metrics(folder / "metrics.jsonl") for name in row}
+
+
+def listed():
+    """The manual's metric names: those of a policy, and those that only a reward model has."""
+    manual = (ROOT / "docs/metrics.md").read_text().replace("DATASET", "digit_requests").replace("SET", "digits")
+    return [
+        {name for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE) for name in cell.split("`")[1::2]}
+        for part in manual.split("## Reward models")
+    ]
+
+
 def test_the_manual_lists_the_recorded_metrics_and_no_others(run):
-    recorded = {name for row in read_metrics(run[0] / "metrics.jsonl") for name in row}
-    tables = (ROOT / "docs/metrics.md").read_text().partition("## Reward models")[0]
-    listed = [name for cell in re.findall(r"^\| (`.*?) \|", tables, re.MULTILINE) for name in cell.split("`")[1::2]]
-    assert recorded == {name.replace("DATASET", "digit_requests").replace("SET", "digits") for name in listed}
+    assert recorded(run[0]) == listed()[0]
+
+
+def test_a_reward_models_run(tmp_path):
+    data, folder = tmp_path / "pairs.jsonl", tmp_path / "run"
+    pairs = [{"prompt": f"Say {i}.", "chosen": str(i), "rejected": "No."} for i in range(100)]
+    data.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    output = Job(folder, "train", "reward-model", "--model=tiny", f"--data={data}", "--steps=2").succeed().output()
+    assert f"step 2/2  train/loss {metric(folder, 'train/loss')[1]:.3f}  train/accuracy" in output
+    assert re.search(r"\n  Evaluation +at step 2: .*accuracy \d", output) and f"{folder}/hf/step000002" in output
+    of_policy, own = listed()
+    assert own <= recorded(folder) <= own | of_policy
+    assert main(["report", str(folder)]) == 0 and "No rollouts to audit" in (folder / "report.html").read_text()
 
 
 def test_the_report_of_a_real_run(run, capsys):

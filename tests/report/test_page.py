@@ -114,7 +114,7 @@ def test_marks_where_weights_changed(page):
     page.find_element(By.NAME, "changed").click()
     assert texts(page, "#groups b") == ["step 4"]
     # Seven byte tokens are six characters.
-    assert texts(page, ".episode:not(.faded) pre span") == ["héllo ", "weights v3", "wörld"]
+    assert texts(page, ".episode:not(.faded) pre span") == ["héllo ", "v3", "wörld"]
 
 
 def test_a_sample_says_so(browser, tmp_path, monkeypatch):

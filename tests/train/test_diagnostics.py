@@ -2,6 +2,7 @@ import dataclasses
 import re
 
 import pytest
+from olmo_core.optim import AdamWConfig
 
 from olmo_rl.run.codec import key_paths
 from olmo_rl.run.config import RunConfig
@@ -74,7 +75,7 @@ FAULTS = [
 def test_a_fault_gets_one_warning_with_options_that_exist(changes, setup, check, pattern):
     told = warnings(changes, **setup)
     assert list(told) == [check] and re.search(pattern, told[check]), told
-    keys = {path for path, _ in key_paths(RunConfig)}
+    keys = {path for path, _ in key_paths(RunConfig) + key_paths(AdamWConfig, "train_module.optim.")}
     assert set(re.findall(r"(?:data_loader|train_module)(?:\.\w+)+", told[check])) <= keys
 
 
@@ -103,8 +104,18 @@ def test_no_false_alarm(changes, setup):
     assert warnings(changes, **setup) == {}
 
 
-def test_filtering_that_does_not_pass_is_told_at_last():
-    assert "retire_pass_rate" in warnings({"batch/filtered_prompts": 8, CORRECT: rising}, steps=50)["filtering"]
+def test_a_plateau_like_the_quickstarts_is_told_only_if_it_lasts():
+    def accuracy(step):
+        return min(0.7, 0.15 * step)
+
+    plateau = {
+        "batch/filtered_prompts": 7,
+        "policy/entropy_avg": falling_entropy,
+        CORRECT: accuracy,
+        "scores": accuracy,
+    }
+    assert warnings(plateau, steps=49) == {}
+    assert set(warnings(plateau, steps=60)) == {"filtering", "entropy_collapse"}
 
 
 def test_the_tiny_recipe_gets_no_warning(tmp_path):

@@ -20,7 +20,7 @@ const meanReward = (group) => group.episodes.reduce((sum, episode) => sum + epis
 function episodeCard(episode) {
   const versions = episode.pieces.flatMap(([version]) => (version == null ? [] : [`v${version}`])).join(" → ");
   const text = episode.pieces.flatMap(([version, piece], index) =>
-    index ? [element("span", "change", `weights v${version}`), element("span", "piece later", piece)] : [element("span", "piece", piece)],
+    index ? [element("span", "change", `v${version}`), element("span", "piece later", piece)] : [element("span", "piece", piece)],
   );
   const facts = element(
     "div",
@@ -107,4 +107,5 @@ filters.run.parentElement.hidden = RUNS.length < 2;
 byId("filters").oninput = (event) => (event.target === filters.run ? chooseRun() : listGroups());
 byId("filters").onchange = (event) => event.target.tagName === "SELECT" && byId("filters").oninput(event);
 byId("filters").onsubmit = () => false;
+byId("filters").hidden = byId("browser").hidden = RUNS.every((run) => !run.rollouts.steps);
 chooseRun();
