@@ -7,7 +7,7 @@ import argparse
 import heapq
 import json
 import random
-from statistics import fmean
+from statistics import median
 
 from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.ledger import Ledger
@@ -54,10 +54,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     ours, strict = ([simulate(rule, seed, args.steps) for seed in range(args.repeats)] for rule in (False, True))
+    ratios = [theirs / own for (own, _), (theirs, _) in zip(ours, strict, strict=True)]
     result = {
         "ours_seconds": [seconds for seconds, _ in ours],
         "peer_seconds": [seconds for seconds, _ in strict],
-        "ratio": fmean(seconds for seconds, _ in strict) / fmean(seconds for seconds, _ in ours),
+        "speedup": {"median": median(ratios), "min": min(ratios), "max": max(ratios)},
         "dropped": sum(dropped for _, dropped in ours),
     }
     print(json.dumps(result))

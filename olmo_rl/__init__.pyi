@@ -1,0 +1,31 @@
+from .data.config import PromptDatasetConfig as PromptDatasetConfig
+from .data.config import SourceConfig as SourceConfig
+from .data.preferences import PreferenceDatasetConfig as PreferenceDatasetConfig
+from .engines.config import EngineConfig as EngineConfig
+from .errors import RunError as RunError
+from .errors import UsageError as UsageError
+from .evals.config import EvalConfig as EvalConfig
+from .learner.config import LearnerConfig as LearnerConfig
+from .learner.core import Learner as Learner
+from .learner.reference import ReferenceConfig as ReferenceConfig
+from .learner.sampler import Sampler as Sampler
+from .nn.config import LoraConfig as LoraConfig
+from .nn.config import ModelConfig as ModelConfig
+from .nn.hub import load_tokenizer as load_tokenizer
+from .objectives.policy import PolicyLossConfig as PolicyLossConfig
+from .recipes.catalog import load_recipe as load_recipe
+from .rewards.config import RewardConfig as RewardConfig
+from .rewards.config import VerifierConfig as VerifierConfig
+from .run.config import RunConfig as RunConfig
+from .run.reward_config import RewardModelRunConfig as RewardModelRunConfig
+from .run.start import start_run as start_run
+from .train.eval_callback import EvalCallback as EvalCallback
+from .train.export_callback import ExportCallback as ExportCallback
+from .train.keepalive import KeepaliveCallback as KeepaliveCallback
+from .train.policy_module import PolicyTrainModuleConfig as PolicyTrainModuleConfig
+from .train.reward_loader import PreferenceDataLoaderConfig as PreferenceDataLoaderConfig
+from .train.reward_module import RewardTrainModuleConfig as RewardTrainModuleConfig
+from .train.rollout_config import RolloutDataLoaderConfig as RolloutDataLoaderConfig
+from .types import Datum as Datum
+
+__version__: str
