@@ -71,28 +71,28 @@ class Model:
         turns = {kind: torch.polar(scale, positions * speeds) for kind, (speeds, scale) in self.ropes.items()}
         x = self.embedding[tokens]
         if _weights_first(x):
-            x = x.T.contiguous().T
+            x = _padded(x).T.contiguous().T
         for index, layer in enumerate(self.layers):
             inputs = x if self.norms_outputs else self._norm(x, layer["input_layernorm.weight"])
             mixed = attention(index, *self._qkv(layer, inputs, turns[self.kinds[index]]), self.windows[index])
-            if layer is self.layers[-1] and len(wanted) < len(x):
-                x, mixed = x[wanted], mixed[wanted]
-            update = _project(layer, "self_attn.o_proj", mixed)
+            if layer is self.layers[-1] and len(wanted) < len(tokens):
+                x, mixed = _padded(x[wanted]), mixed[wanted]
+            update = _project(layer, "self_attn.o_proj", _padded(mixed))
             if self.norms_outputs:
                 x += self._norm(update, layer["post_attention_layernorm.weight"])
                 x += self._norm(_feed_forward(layer, x), layer["post_feedforward_layernorm.weight"])
             else:
                 x += update
                 x += _feed_forward(layer, self._norm(x, layer["post_attention_layernorm.weight"]))
-        return _linear(self._norm(x, self.tensors["model.norm.weight"]), self.head).float()
+        return _linear(self._norm(x, self.tensors["model.norm.weight"]), self.head)[: len(wanted)].contiguous().float()
 
     def _qkv(self, layer: dict[str, Tensor], x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = _project(layer, "qkv", x).contiguous().view(len(x), -1, self.head_size)
+        qkv = _project(layer, "qkv", x)[: len(turn)].contiguous().view(len(turn), -1, self.head_size)
         queries, keys, values = qkv.split_with_sizes([self.heads, self.key_heads, self.key_heads], 1)
         if "self_attn.q_norm.weight" in layer:
             for part, weight in (queries, layer["self_attn.q_norm.weight"]), (keys, layer["self_attn.k_norm.weight"]):
                 # Qwen3 normalises each head, OLMo all of them together.
-                part = part.view(len(x), -1, len(weight))
+                part = part.view(len(turn), -1, len(weight))
                 part.copy_(self._norm(part, weight))
         both = qkv[:, : self.heads + self.key_heads]
         exact = both.float()
@@ -111,6 +111,12 @@ class Model:
 def _weights_first(x: Tensor) -> bool:
     """Whether to compute `(W @ x.T).T`: MKL is then much faster for the few rows of a decode step."""
     return x.is_cpu and x.dtype is torch.float32
+
+
+def _padded(x: Tensor) -> Tensor:
+    """With rows of zeros, up to a count that suits MKL's kernels: 31 rows take twice as long as 32."""
+    missing = -len(x) % (8 if len(x) > 4 else 4)
+    return F.pad(x, (0, 0, 0, missing)) if missing and len(x) > 2 and _weights_first(x) else x
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,106 @@
+"""TRL's GRPOTrainer on one of the benchmark's tasks, in our precision. Prints JSON."""
+
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from statistics import fmean
+
+import torch
+import workloads
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from olmo_rl.nn.hub import model_folder
+from olmo_rl.nn.precision import compute_dtype
+
+MICRO_BATCH = {"arithmetic": 16, "target": 16, "few-shot": 2}
+"""Generation always takes the whole batch at once."""
+
+
+class Stopwatch(TrainerCallback):
+    """Each step's wall time, without the evaluations."""
+
+    def __init__(self, evaluate, every, target):
+        self.evaluate, self.every, self.target = evaluate, every, target
+        self.seconds, self.accuracies, self.reached = [], [], False
+
+    def on_train_begin(self, args, state, control, **_):
+        self.started = time.perf_counter()
+
+    def on_step_end(self, args, state, control, **_):
+        self.seconds.append(time.perf_counter() - self.started)
+        if self.evaluate and state.global_step % self.every == 0:
+            self.accuracies.append(self.evaluate())
+            self.reached = self.accuracies[-1] >= self.target
+            control.should_training_stop |= self.reached
+        self.started = time.perf_counter()
+
+
+def main():
+    parser = workloads.driver_parser(__doc__)
+    parser.add_argument("--micro-batch", type=int, help="sequences in one forward and backward pass")
+    args = parser.parse_args()
+    task, is_few_shot = workloads.TASKS[args.task], args.task == "few-shot"
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(args.model), padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(model_folder(args.model), dtype=torch.float32)
+    rows = workloads.few_shot(args.gsm8k, tokenizer) if is_few_shot else workloads.arithmetic()
+
+    def reward(completion_ids, answer, **_):
+        texts = tokenizer.decode(completion_ids, skip_special_tokens=True)
+        if is_few_shot:
+            return [workloads.noise(text) for text in texts]
+        ended = [tokenizer.eos_token_id in ids for ids in completion_ids]
+        return [float(workloads.is_right(*sample)) for sample in zip(texts, ended, answer, strict=True)]
+
+    def accuracy():
+        held_out = workloads.arithmetic(held_out=True)
+        chats = [row["prompt"] for row in held_out]
+        batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "use_cache": True}
+        out = model.eval().generate(**batch.to(model.device), max_new_tokens=task.max_tokens, **sampling)
+        model.train()
+        return fmean(reward(out[:, batch["input_ids"].shape[1] :].tolist(), [row["answer"] for row in held_out]))
+
+    watch = Stopwatch(accuracy if args.task == "target" else None, args.eval_every, args.target)
+    micro_batch = args.micro_batch or MICRO_BATCH[args.task]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        config = GRPOConfig(
+            output_dir=folder,
+            seed=args.seed,
+            max_steps=workloads.total_steps(args),
+            num_generations=workloads.SAMPLES,
+            max_completion_length=task.max_tokens,
+            generation_kwargs={"use_cache": True} | ({"min_new_tokens": task.max_tokens} if is_few_shot else {}),
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=task.prompts * workloads.SAMPLES // micro_batch,
+            gradient_checkpointing=False,
+            use_cpu=not torch.cuda.is_available(),
+            bf16=compute_dtype("auto") == torch.bfloat16,
+            optim="adamw_torch_fused",
+            learning_rate=3e-5,
+            lr_scheduler_type="constant",
+            beta=0.0,
+            logging_steps=1,
+            disable_tqdm=True,
+            report_to="none",
+            save_strategy="no",
+        )
+        trainer = GRPOTrainer(
+            model, reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[watch]
+        )
+        trainer.train()
+
+    first = 0 if args.task == "target" else 1
+    lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
+    seconds = watch.seconds[first:]
+    result = {"seconds": sum(seconds), "steps": len(seconds), "mean_tokens": fmean(lengths[first:])}
+    if args.task == "target":
+        result |= {"reached": watch.reached, "accuracies": watch.accuracies}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,162 @@
+"""Runs olmo-rl and its peer in turn, each in a new process, and prints a table of ratios. Use an idle machine.
+
+arithmetic  whole loop, episodes a second: the quickstart's task, 8 x 8, against TRL
+few-shot    whole loop: GSM8K prompts of about 400 tokens, 4 x 8, exactly 64 new tokens, against TRL
+target      time to the quickstart's accuracy, evaluations left out, one repeat a seed, against TRL (slow)
+engine      useful tokens a second, against transformers' generate
+learner     forward and backward with shared prefixes, against none, and against the matmul peak
+ledger      the real ledger on a simulated workload, against strict admission order
+memory      the learner's peak memory by sequence length
+rewards     scoring speed, against plain math-verify
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+import workloads
+
+ENVIRONMENT = {
+    # Both sides get these: glibc otherwise returns each large tensor to the kernel, and pays to get it back.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_MMAP_THRESHOLD_": str(2**32),
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+PAIRS = {
+    "arithmetic": ("Whole loop, arithmetic, against TRL", 2.5),
+    "few-shot": ("Whole loop, few-shot GSM8K, against TRL", 3.5),
+    "target": ("Time to the target accuracy, against TRL", 2.0),
+    "engine": ("Engine, against transformers' generate", 2.5),
+}
+ROWS = [*PAIRS, "learner", "ledger", "memory", "rewards"]
+
+
+def measure(script, *arguments):
+    """The JSON that a script prints, and the peak of the resident memory summed over its processes."""
+    command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    print(script, *arguments, file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
+        process, peak = psutil.Popen(command, stdout=output, stderr=messages, env=os.environ | ENVIRONMENT), 0
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+                time.sleep(0.25)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+        output.seek(0), messages.seek(0)
+        if process.returncode:
+            sys.stderr.write(messages.read()[-4000:])
+            raise subprocess.CalledProcessError(process.returncode, command)
+        result = json.load(output) | {"peak_gib": peak / 2**30}
+    print("   ", json.dumps(result), file=sys.stderr, flush=True)
+    return result
+
+
+def spread(values):
+    return {"median": median(values), "min": min(values), "max": max(values)}
+
+
+def line(work, ratio, goal, ours="", peer="", *, form="{:.2f}×", also=True):
+    middle, low, high = (form.format(ratio[key]) for key in ("median", "min", "max"))
+    verdict = "met" if ratio["median"] >= goal and also else "SHORT"
+    return f"| {work} | {middle} | {low} to {high} | {form.format(goal)} | {verdict} | {ours} | {peer} |"
+
+
+def side_by_side(row, args):
+    ours, peer = [], []
+    for seed in args.seeds or range(args.repeats):
+        if row == "engine":
+            ours.append(measure("engine.py", "ours", "--model", args.model))
+            peer.append(measure("engine.py", "peer", "--model", args.model))
+            continue
+        shared = [row, "--seed", seed, "--model", args.model, "--gsm8k", args.gsm8k, "--target", args.target]
+        shared += ["--eval-every", args.eval_every, *(["--steps", args.steps] if args.steps else [])]
+        ours.append(measure("loop_ours.py", *shared))
+        peer.append(measure("loop_trl.py", *shared, *(["--micro-batch", args.micro_batch] if args.micro_batch else [])))
+
+    def memory(runs):
+        return max(run["peak_gib"] for run in runs)
+
+    def describe(runs):
+        if row == "engine":
+            speed = f"{median(run['tokens_per_second'] for run in runs):.0f} tokens/s"
+        elif row == "target":
+            reached = sum(run["reached"] for run in runs)
+            speed = f"{median(run['seconds'] for run in runs):.0f} s, reached on {reached} of {len(runs)} seeds"
+        else:
+            episodes = workloads.TASKS[row].prompts * workloads.SAMPLES
+            speed = f"{median(episodes * run['steps'] / run['seconds'] for run in runs):.2f} episodes/s"
+        return f"{speed}, {memory(runs):.1f} GiB"
+
+    # A peer that misses the target is given the time that it spent trying, which can only flatter it.
+    also = all(run.get("reached", True) for run in ours) and (row != "few-shot" or memory(ours) < memory(peer))
+    ratio = spread([theirs["seconds"] / mine["seconds"] for mine, theirs in zip(ours, peer, strict=True)])
+    work, goal = PAIRS[row]
+    return {"ours": ours, "peer": peer}, [line(work, ratio, goal, describe(ours), describe(peer), also=also)]
+
+
+def run_row(row, args):
+    """All that was measured, and the row's lines of the table."""
+    if row in PAIRS:
+        return side_by_side(row, args)
+    if row == "learner":
+        result = measure("learner.py", "shared", "--model", args.model, "--repeats", args.repeats)
+        found = result["shared"]
+        ours, plain = (f"{found[key]['median']:.2f} s" for key in ("seconds", "seconds_without_shared_prefix"))
+        peak = f"{found['matmul_peak_gflops']:.0f} GFLOP/s"
+        return result, [
+            line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
+            line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
+        ]
+    if row == "ledger":
+        result = measure("ledger.py")
+        work, dropped = "Ledger, against strict admission order (a simulation)", result["dropped"]
+        return result, [line(work, result["speedup"], 1.25, f"{dropped} groups dropped", also=not dropped)]
+    return (measure("learner.py", "memory") if row == "memory" else measure("rewards.py")), []
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", help="one repeat for each, in place of 0, 1, 2 and so on")
+    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of our best guess")
+    parser.add_argument("--json", type=Path, help="write every measurement to this file too")
+    workloads.add_arguments(parser)
+    args = parser.parse_args()
+    if unknown := [row for row in args.rows if row not in ROWS]:
+        parser.error(f"there is no row '{unknown[0]}'. Choose from: {', '.join(ROWS)}")
+    if min(args.repeats, args.eval_every, 1 if args.steps is None else args.steps) < 1:
+        parser.error("--repeats, --steps and --eval-every must be at least 1")
+
+    results, lines, notes, failed = {}, [], [], False
+    for row in args.rows or ROWS:
+        try:
+            results[row], new = run_row(row, args)
+        except subprocess.CalledProcessError as error:
+            notes.append(f"{row} FAILED: {error}")
+            failed = True
+            continue
+        lines += new
+        notes += [] if new else [f"{row}: {json.dumps(results[row], indent=2)}"]
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2))
+    header = ["| Work | Median | Spread | Goal | | olmo-rl | Peer |", "|---|---|---|---|---|---|---|"]
+    print(*(header + lines if lines else []), *(f"\n{note}" for note in notes), sep="\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

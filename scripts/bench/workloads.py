@@ -1,0 +1,83 @@
+"""The tasks and the arguments of the whole-loop benchmarks, which both sides use. Verifier workers import this file."""
+
+import argparse
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from olmo_rl.recipes.tasks import arithmetic_held_out, arithmetic_train
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: int
+    max_tokens: int
+    steps: int
+    """After one step of warm-up. For the target, the most steps to try."""
+
+
+TASKS = {"arithmetic": Task(8, 16, 3), "few-shot": Task(4, 64, 1), "target": Task(8, 16, 60)}
+
+
+def add_arguments(parser):
+    beside = Path(__file__).resolve().parents[3] / "shared/data/gsm8k_train.jsonl"
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--gsm8k", default=str(beside) if beside.exists() else "openai/gsm8k", help="JSON lines or hub")
+    parser.add_argument("--steps", type=int, help="steps to time; for the target, the most to try")
+    parser.add_argument("--target", type=float, default=0.65, help="the held-out accuracy to reach")
+    parser.add_argument("--eval-every", type=int, default=2, help="steps between looks at that accuracy")
+
+
+def driver_parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--seed", type=int, default=0)
+    add_arguments(parser)
+    return parser
+
+
+def total_steps(args):
+    return (args.steps or TASKS[args.task].steps) + (args.task != "target")
+
+
+def arithmetic(held_out=False):
+    system = {"role": "system", "content": "Be brief."}
+    return [
+        {"prompt": [system, {"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
+        for row in (arithmetic_held_out() if held_out else arithmetic_train())
+    ]
+
+
+def is_right(text, ended, answer):
+    numbers = re.findall(r"-?\d+", text)
+    return ended and bool(numbers) and int(numbers[-1]) == answer
+
+
+def few_shot(gsm8k, tokenizer):
+    """The same worked examples, then a question: the 64 questions that bring the prompt nearest to 400 tokens."""
+    from datasets import Dataset, load_dataset
+
+    rows = Dataset.from_json(gsm8k) if Path(gsm8k).is_file() else load_dataset(gsm8k, "main", split="train")
+    rows, examples = rows.select(range(400)).to_list(), ""
+
+    def chat(text):
+        return [{"role": "user", "content": text}]
+
+    def length(messages):
+        return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+
+    for row in rows[:20]:
+        longer = f"{examples}Question: {row['question']}\nAnswer: {row['answer']}\n\n"
+        examples = longer if length(chat(longer)) <= 340 else examples
+    chats = [chat(f"{examples}Question: {row['question']}\nAnswer:") for row in rows[20:]]
+    chats.sort(key=lambda messages: abs(length(messages) - 400))
+    return [{"prompt": messages, "answer": 0} for messages in chats[:64]]
+
+
+def noise(completion, ground_truth=None):
+    """A seeded reward that differs between samples, so that none of them has a zero advantage."""
+    return zlib.crc32(completion.encode()) / 2**32
