@@ -46,6 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
+    # torch reads this on import. Huge pages make the first touch of a large tensor many times cheaper.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
             raise UsageError(f"There is no command '{argv[0]}'. {suggest(argv[0], COMMANDS)}")
