@@ -30,7 +30,7 @@ from olmo_rl.run.config_file import config_data
 MAX_BYTES = 256 * 2**20
 PACKAGE = Path(olmo_rl.__file__).parent
 
-_DATA = r"dataset\.(sources\.\d+|\w*source)(\.path)?|eval\.sets\.[^.]+(\.path)?"
+_DATA = r"dataset\.sources\.\d+(\.path)?|eval\.sets\.[^.]+(\.path)?"
 _MODEL = r"model\.name|.*\.verifiers\.[^.]+\.model"
 _CODE = r".*\.verifiers\.[^.]+(\.function)?"
 

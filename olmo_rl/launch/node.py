@@ -135,7 +135,9 @@ class Node:
                 self._end(1, "failed: its Ray node has ended")
 
     def _find_ranks(self) -> None:
-        if self._torchrun is not None and len(self._ranks) != self._own:
+        """They lead sessions of their own, so once torchrun is gone, only this list leads to them."""
+        known = len(self._ranks) == self._own and all(rank.is_running() for rank in self._ranks)
+        if self._torchrun is not None and self._torchrun.poll() is None and not known:
             with contextlib.suppress(psutil.Error):
                 self._ranks = psutil.Process(self._torchrun.pid).children()
 

@@ -1,5 +1,6 @@
 """Runs the command that the stand-in server was given, in an image that has the dependencies but no olmo-rl."""
 
+import importlib.util
 import json
 import subprocess
 import sysconfig
@@ -39,8 +40,8 @@ def recipe():
 
 @pytest.mark.timeout(600)
 def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, tmp_path):
-    for module in ("ray", "wandb", "pip"):
-        pytest.importorskip(module)
+    if not all(map(importlib.util.find_spec, ("ray", "wandb", "pip"))):  # Importing pip would break setuptools.
+        pytest.skip("needs ray, wandb and pip")
     home, weka, image = tmp_path / "home", tmp_path / "weka", tmp_path / "image"
     home.mkdir()
     (home / "mine.py").write_text(RECIPE)

@@ -183,3 +183,26 @@ def test_beakers_own_failures(launch, beaker, monkeypatch, tmp_path):
         assert "does not answer" in launch(QWEN, status=1)[1]
     config.unlink()
     assert "BEAKER_TOKEN" in launch(QWEN, status=2)[1]
+
+
+def test_an_installed_wheel_needs_no_checkout(launch, beaker, monkeypatch, tmp_path):
+    package = tmp_path / "site-packages/olmo_rl"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("# as installed")
+    (package / "constraints.txt").write_text("torch==1")
+    monkeypatch.setattr("olmo_rl.launch.bundle.PACKAGE", package)
+    launch(QWEN)
+    files = archive_of(beaker)
+    assert (files["lib/olmo_rl/__init__.py"], files["constraints.txt"]) == (b"# as installed", b"torch==1")
+
+
+def test_a_reward_model_needs_no_engines(launch, beaker, tmp_path):
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
+    _, err = launch("reward-model", WEKA, "--model=qwen3_0_6B", "--data=pairs.jsonl", "--launch.learners=2")
+    assert "1 node(s) of 2 GPU(s), for 2 learner(s)." in err and "Each learner's GPU" in err and "engine" not in err
+    assert any(name.endswith("/pairs.jsonl") for name in archive_of(beaker))
+
+
+def test_a_bucket_can_be_replaced(launch):
+    (task,) = json.loads(launch(QWEN, "--launch.weka={}", WEKA, "--dry-run")[0])["tasks"]
+    assert [mount["mountPath"] for mount in task["datasets"]] == ["/olmo-rl", "/weka/data"]

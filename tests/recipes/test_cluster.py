@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -53,8 +54,8 @@ def test_qwen3_4b_dapo_math_has_open_instructs_values(capsys):
 )
 def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, model, data, engines, kept):
     """A random model solves no problem, so a verifier that it can satisfy is added to the real one."""
-    for module in ("ray", "vllm"):
-        pytest.importorskip(module)
+    if not all(map(importlib.util.find_spec, ("ray", "vllm"))):
+        pytest.skip("needs ray and vllm")
     files = {"aime2025": "aime_2025.jsonl", "brumo2025": "brumo_2025.jsonl", "gsm8k": "gsm8k_test.jsonl"}
     sets = {name: {"path": str(shared / "data" / files[name]), "split": None, "count": 2} for name in files}
     sets = {name: sets[name] for name in load_recipe(recipe).eval.sets}

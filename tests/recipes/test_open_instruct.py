@@ -226,3 +226,17 @@ def test_a_template_and_a_system_prompt_in_files(convert, tmp_path):
 )
 def test_refusals(convert, flags, message):
     assert message in convert(flags, status=2)
+
+
+def test_a_converted_config_trains(convert, shared, tmp_path):
+    rows = shared / "data/layouts/open_instruct_rlvr.jsonl"
+    convert(
+        f"--model_name_or_path tiny --dataset_mixer_list {rows} 8 --dataset_mixer_eval_list {rows} 2 --async_steps 1 "
+        "--max_prompt_token_length 8192 --response_length 4 --num_unique_prompts_rollout 1 --total_episodes 8 "
+        "--chat_template_name tulu --ground_truths_key ground_truth --sft_messages_key messages --learning_rate 1e-3 "
+        "--gradient_checkpointing --output_dir run --no_use_rho_correction"
+    )
+    on_this_cpu = ["--data_loader.engine.kind=torch", "--data_loader.engine.ray=false", "--threads=1"]
+    assert main(["train", "run.yaml", *on_this_cpu, "--dataset.verifier=math", "--eval.verifier=math"]) == 0
+    metrics = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert [row["lr"] for row in metrics if row["step"]] == pytest.approx([5e-4, 0])
