@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from olmo_rl.errors import RunError
+from olmo_rl.errors import UsageError
 from olmo_rl.types import Weights
 
 Bucket = list[tuple[str, torch.Tensor]]
@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.05
 def buckets(weights: Weights, dtype: torch.dtype | None = None) -> Iterator[Bucket]:
     """Runs of contiguous tensors. Each ends with the tensor that takes it to `BUCKET_ELEMENTS`.
 
-    Raises RunError at the end unless the tensors were those that `weights.shapes` announced.
+    Raises UsageError at the end unless the tensors were those that `weights.shapes` announced.
     """
     bucket: Bucket = []
     elements = 0
@@ -34,7 +34,7 @@ def buckets(weights: Weights, dtype: torch.dtype | None = None) -> Iterator[Buck
             yield bucket
             bucket, elements = [], 0
     if problems := problems + [f"{name} is missing" for name in due]:
-        raise RunError(f"The new weights are not whole: {'; '.join(problems[:3])}.")
+        raise UsageError(f"The new weights are not whole: {'; '.join(problems[:3])}.")
     if bucket:
         yield bucket
 

@@ -21,7 +21,7 @@ POLL_SECONDS = 0.1
 
 
 class Tether:
-    """Runs `python -m module`, with its output on our standard error."""
+    """Runs `python -m module`. Its output goes to the file that OLMO_RL_LOG_FILE names, or to our standard error."""
 
     def __init__(self, module: str, environment: Mapping[str, str]) -> None:
         # Unix sockets go in the folder, and their paths must be short.
@@ -29,13 +29,16 @@ class Tether:
             tempfile.mkdtemp(prefix="olmo-rl-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
         )
         self._ended = False
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
-            env={**environment, "OLMO_RL_MODULE": module, "OLMO_RL_SCRATCH": str(self.scratch)},
-            stdin=subprocess.DEVNULL,
-            stdout=2,
-            start_new_session=True,
-        )
+        log_file = os.environ.get("OLMO_RL_LOG_FILE")
+        with open(log_file, "ab") if log_file else contextlib.nullcontext(2) as output:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+                env={**environment, "OLMO_RL_MODULE": module, "OLMO_RL_SCRATCH": str(self.scratch)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
 
     @property
     def alive(self) -> bool:
@@ -47,6 +50,12 @@ class Tether:
             self._ended = True
             _end_session(self._keeper.pid, self.scratch)
         return _exit_status(self._keeper.wait())
+
+
+def output_hint() -> str:
+    """A sentence for error messages, on where a child's output is."""
+    log_file = os.environ.get("OLMO_RL_LOG_FILE")
+    return f"Its output is in {log_file}." if log_file else "Its output is above."
 
 
 def scratch_folder() -> Path:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from olmo_rl.engines.checks import check_weights
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.protocol import Engine
@@ -28,12 +27,7 @@ _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json"
 def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, max_length: int) -> EnginePool:
     dtype = compute_dtype(config.precision)
     gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
-    pool = functools.partial(
-        EnginePool,
-        stall_seconds=config.stall_seconds,
-        max_restarts=config.max_restarts,
-        check_shapes=lambda shapes: check_weights(shapes, hf_config),
-    )
+    pool = functools.partial(EnginePool, stall_seconds=config.stall_seconds, max_restarts=config.max_restarts)
     if config.in_process:
         embedded = functools.partial(
             TorchEngine,

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,10 +60,9 @@ class EnginePool:
         stall_seconds: float = 180.0,
         max_restarts: int = 8,
         dtype: torch.dtype | None = None,
-        check_shapes: Callable[[Mapping[str, tuple[int, ...]]], None] = lambda shapes: None,
         site: contextlib.AbstractAsyncContextManager[Any] | None = None,
     ) -> None:
-        """Weights travel as `dtype`, unless `check_shapes` raises. `site` is held from `start` to `close`."""
+        """Weights travel as `dtype`. `site` is what the engines need, held from `start` to `close`."""
         self.takes_turns = takes_turns
         """Engine and learner share cores or a GPU, so the pool should be paused while the learner trains."""
         self.deterministic = deterministic
@@ -73,7 +72,6 @@ class EnginePool:
         self._stall_seconds = stall_seconds
         self._max_restarts = max_restarts
         self._dtype = dtype
-        self._check_shapes = check_shapes
         self._site = site
         self._members: list[_Member] = []
         self._flights: dict[str, _Flight] = {}
@@ -143,7 +141,6 @@ class EnginePool:
         return self._past_tokens + sum(member.tokens for member in self._members)
 
     def publish(self, version: int, weights: Weights) -> None:
-        self._check_shapes(weights.shapes)
         members = [member for member in self._members if not member.lost.done()]
         if version == self._version:
             members = [member for member in members if not member.has_weights] or members

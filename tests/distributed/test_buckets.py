@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from olmo_rl.distributed import buckets as module
 from olmo_rl.distributed.buckets import buckets, fan_out
-from olmo_rl.errors import RunError
+from olmo_rl.errors import UsageError
 
 
 def weights_of(tensors, shapes=None):
@@ -34,7 +34,7 @@ def test_buckets_keep_order_and_pass_the_limit_by_one_tensor_at_most(sizes):
 def test_receivers_never_see_a_clean_end_of_weights_that_are_not_whole(names, message):
     ended = []
     weights = weights_of([(name, torch.zeros(1)) for name in names], {"a": (1,), "b": (1,)})
-    with pytest.raises(RunError, match=message):
+    with pytest.raises(UsageError, match=message):
         fan_out(weights, [lambda feed: ended.append(list(feed.tensors()))], dtype=None, patience=60)
     assert not ended
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-from olmo_rl.distributed.tether import POLL_SECONDS, Tether, scratch_folder
+from olmo_rl.distributed.tether import POLL_SECONDS, Tether, output_hint, scratch_folder
 from olmo_rl.engines._upstream import start_ray_node
 from olmo_rl.errors import RunError, UsageError
 
@@ -114,7 +114,7 @@ class RayNode:
         try:
             while not (self._tether.scratch / "ready").exists():
                 if not self.alive:
-                    raise RunError(f"Ray could not start for {self.environment['RAY_ADDRESS']}; its error is above.")
+                    raise RunError(f"Ray could not start for {self.environment['RAY_ADDRESS']}. {output_hint()}")
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"The Ray cluster at {self.environment['RAY_ADDRESS']} was not up after {self._timeout:g} s. "

@@ -137,7 +137,7 @@ class RemoteEngine:
     def _make_sender(self) -> Sender:
         if self._spec.transport == "gloo":
             return GlooSender(self._address, self._spec.tensor_parallel)
-        device = torch.device("cuda", self._gpu)
+        device = torch.device(f"cuda:{self._gpu}")
         if self._spec.transport == "ipc":
             return IpcSender(device)
         return NcclSender(self._address, self._spec.tensor_parallel, device)
@@ -175,7 +175,7 @@ class RemoteEngine:
                     sample.finish = finish
 
 
-def _on_daemon_thread(function: Callable[[], None]) -> asyncio.Future[None]:
+def _on_daemon_thread(function: Callable[[], Any]) -> asyncio.Future[None]:
     """Unlike `asyncio.to_thread`, a call that waits for a dead engine cannot keep the program from ending."""
     done: concurrent.futures.Future[None] = concurrent.futures.Future()
     done.set_running_or_notify_cancel()

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from olmo_rl.distributed.tether import POLL_SECONDS, Tether
+from olmo_rl.distributed.tether import POLL_SECONDS, Tether, output_hint
 from olmo_rl.errors import RunError, UsageError
 
 T = TypeVar("T")
@@ -125,15 +125,17 @@ class Peer:
                     continue
                 if error is None:
                     answer.set_result(value)
+                elif error is UsageError:
+                    answer.set_exception(UsageError(value))
                 else:
-                    answer.set_exception(error(value if error is UsageError else f"{self.name} failed: {value}"))
+                    answer.set_exception(RunError(f"{self.name} failed: {value.rstrip('.')}. {output_hint()}"))
         finally:
-            self.fail("died.")
+            self.fail(f"died. {output_hint()}")
 
     def _on_exit(self, life: asyncio.Task[int]) -> None:
         if not life.cancelled():
             error = life.exception()
-            self.fail(f"was lost: {error}" if error else f"ended with exit status {life.result()}.")
+            self.fail(f"was lost: {error}" if error else f"ended with exit status {life.result()}. {output_hint()}")
 
 
 async def serve(target: object) -> NoReturn:

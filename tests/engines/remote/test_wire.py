@@ -87,6 +87,8 @@ async def test_a_connection_with_another_key_is_closed_and_does_not_take_the_pla
 
 
 @asynchronous
-async def test_a_process_that_never_calls_back_is_an_error():
-    with pytest.raises(RunError, match="Nobody ended with exit status 1"):
+async def test_a_process_that_never_calls_back_is_an_error_that_points_to_its_output(monkeypatch, tmp_path):
+    monkeypatch.setenv("OLMO_RL_LOG_FILE", str(tmp_path / "train.log"))
+    with pytest.raises(RunError, match="Nobody ended with exit status 1. Its output is in .*train.log"):
         await Peer("Nobody").start("no_such_module", launch_here, "127.0.0.1")
+    assert "No module named no_such_module" in (tmp_path / "train.log").read_text()
