@@ -29,10 +29,11 @@ def run(args: argparse.Namespace) -> None:
     import asyncio
 
     from olmo_rl.rewards.scorer import Scorer
+    from olmo_rl.rewards.settings import RewardSettings
 
-    if not 0.01 <= args.timeout < float("inf"):
-        raise UsageError(f"--timeout must be at least 0.01 seconds, not {args.timeout}.")
-    scorer = Scorer(defined_verifiers(args), timeout=args.timeout)
+    settings = RewardSettings(timeout=args.timeout)
+    settings.validate()
+    scorer = Scorer(settings, defined_verifiers(args))
     counts: Counter[str] = Counter()
     pending: deque[tuple[dict[str, Any], asyncio.Task[Any]]] = deque()
 

@@ -118,6 +118,8 @@ def _read_table(name: str, lines: Iterator[str], columns: Collection[str]) -> It
     if len(header) == 1 and delimiter == ",":
         delimiter = "\x1f"  # with one column, a comma is part of the text
 
+    where, size = name, 0
+
     def body() -> Iterator[str]:
         nonlocal size
         for line in itertools.chain(top[above + 1 :], lines):

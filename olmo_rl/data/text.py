@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from typing import IO, Any
 
 from olmo_rl.errors import UsageError
 
@@ -34,10 +34,10 @@ def open_bytes(path: str | os.PathLike[str]) -> Iterator[tuple[bytes, IO[bytes]]
     """A file's first bytes and a stream of all of it, unzipped. "-" is standard input."""
     try:
         with ExitStack() as stack:
-            stream = sys.stdin.buffer if path == "-" else stack.enter_context(open(os.path.expanduser(path), "rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):  # type: ignore[attr-defined]
-                stream = stack.enter_context(gzip.open(stream))  # type: ignore[assignment]
-            yield stream.peek(64)[:64], stream  # type: ignore[attr-defined]
+            stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(os.path.expanduser(path), "rb"))
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                stream = stack.enter_context(gzip.open(stream))
+            yield stream.peek(64)[:64], stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
     except OSError as error:

@@ -27,6 +27,7 @@ def describe_sample(prompt: Prompt, index: int, episode: Episode) -> Sample:
         "sample": index,
         "messages": [dict(message) for message in prompt.messages],
         "ground_truth": prompt.ground_truth,
+        "verifier": list(prompt.verifiers),
         "completion": episode.text,
         "answer": answer,
         "correct": episode.correct,

@@ -10,6 +10,7 @@ from olmo_core.config import Config
 from olmo_rl.errors import UsageError
 from olmo_rl.rewards.model import RewardModel
 from olmo_rl.rewards.scorer import Scorer
+from olmo_rl.rewards.settings import RewardSettings
 from olmo_rl.rewards.verifiers import import_path, resolve
 
 
@@ -29,31 +30,11 @@ class VerifierConfig(Config):
 
 
 @dataclass
-class RewardConfig(Config):
+class RewardConfig(RewardSettings, Config):
     """The reward: `scale` times the weighted sum of the row's verifiers, plus the format reward, less penalties."""
 
-    scale: float = 1.0
-    """Multiplies the verifiers' scores, so it is the reward for a right answer."""
     verifiers: dict[str, str | VerifierConfig] = field(default_factory=dict)
     """Names that rows may use besides "math", "gsm8k", "exact" and "format". A string stands for its `function`."""
-    require_format: bool = False
-    """Gives no reward unless </think> is followed by an <answer> element."""
-    format_reward: float = 0.0
-    """Added, unscaled, when </think> is followed by an <answer> element."""
-    mask_truncated: bool = False
-    """Leaves completions that reach the token limit out of the loss."""
-    truncated_reward: float | None = None
-    """The reward of a completion that reaches the token limit, which is then never correct. By default it is graded."""
-    overlong_tokens: int = 0
-    """DAPO's soft length penalty rises from 0 over this many tokens before the limit. 0 turns it off."""
-    overlong_penalty: float = 1.0
-    """What that penalty subtracts at the limit, unscaled."""
-    workers: int | None = None
-    """The most verifier processes. By default half the cores, from 2 to 16."""
-    timeout: float = 5.0
-    """Seconds for the verifiers of one sample."""
-    memory_mb: int = 2048
-    """Memory for a verifier process, beyond what loading the verifiers takes."""
 
     def _definitions(self) -> dict[str, VerifierConfig]:
         return {
@@ -65,12 +46,7 @@ class RewardConfig(Config):
         return {name: RewardModel(each.model, each.device) for name, each in self._definitions().items() if each.model}
 
     def validate(self) -> None:
-        for name, least in (("workers", 1), ("timeout", 0.01), ("memory_mb", 256), ("overlong_tokens", 0)):
-            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
-                raise UsageError(f"The reward's {name} must be at least {least}, not {value}.")
-        for name in ("scale", "format_reward", "truncated_reward", "overlong_penalty"):
-            if not math.isfinite(getattr(self, name) or 0):
-                raise UsageError(f"The reward's {name} must be a finite number, not {getattr(self, name)}.")
+        RewardSettings.validate(self)
         for name, verifier in self._definitions().items():
             if not math.isfinite(verifier.weight):
                 raise UsageError(f"The weight of the verifier '{name}' must be a finite number, not {verifier.weight}.")
@@ -94,9 +70,9 @@ class RewardConfig(Config):
         definitions = self._definitions()
         models = self._models()
         return Scorer(
+            self.copy(),
             functions={name: verifier.function or name for name, verifier in definitions.items() if name not in models},
             models=models,
             weights={name: verifier.weight for name, verifier in definitions.items()},
             max_tokens=max_tokens,
-            **self.as_dict(exclude=["verifiers"]),
         )

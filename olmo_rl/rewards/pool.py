@@ -21,6 +21,8 @@ LOAD_TIMEOUT = 600.0
 """Seconds for starting or importing, which the limit for a sample does not count."""
 _CHECKS = 5
 _ATTEMPTS = 5
+_JOURNAL_SIZE = 1 << 16
+_LOADING_ENTRY = json.dumps(LOADING).encode() + b"\n"
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 
 
@@ -38,6 +40,7 @@ Outcome = list[float] | Failure
 class _Worker:
     def __init__(self) -> None:
         self._journal = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._read = 0
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
@@ -61,16 +64,18 @@ class _Worker:
         """The journal of one job, and why it is unfinished, if so. `timeout` is the most time between two entries."""
         loop = asyncio.get_running_loop()
         journal = self._journal.fileno()
-        os.ftruncate(journal, 0)
-        os.lseek(journal, 0, os.SEEK_SET)  # the worker shares this position
-        seen, idle, timed_out = 0, 0.0, False
+        if self._read > _JOURNAL_SIZE:
+            os.ftruncate(journal, 0)
+            self._read = os.lseek(journal, 0, os.SEEK_SET)  # the worker shares this position
+        seen, idle, timed_out = self._read, 0, False
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             # Counting checks, not reading a clock, forgives the time for which this process was itself held up.
             nonlocal seen, idle, timed_out, timer
             size = os.fstat(journal).st_size
             seen, idle = size, idle + 1 if size == seen else 0
-            loading = size == 0 or LOADING.encode() in os.pread(journal, 10, max(0, size - 10))
+            loading = size == self._read or os.pread(journal, 16, max(0, size - 16)).endswith(_LOADING_ENTRY)
             if idle >= _CHECKS * (max(1, LOAD_TIMEOUT / timeout) if loading else 1):
                 timed_out = True
             if timed_out or self.process.poll() is not None:  # a child that it forked may hold the socket open
@@ -86,8 +91,9 @@ class _Worker:
             finished = b""
         finally:
             timer.cancel()
-        lines = os.pread(journal, os.fstat(journal).st_size, 0).rpartition(b"\n")[0]
-        entries = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+        written = os.pread(journal, os.fstat(journal).st_size - self._read, self._read)
+        self._read += len(written)
+        entries = json.loads(b"[" + written.rpartition(b"\n")[0].replace(b"\n", b",") + b"]")
         if timed_out:
             return entries, Failure("timeout", f"It took more than {timeout:g} s.")
         return entries, None if finished else Failure("crash", "Its process died, or ran out of memory.")

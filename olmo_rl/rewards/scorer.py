@@ -11,6 +11,7 @@ from typing import Protocol
 from olmo_rl.errors import RunError
 from olmo_rl.rewards import answers
 from olmo_rl.rewards.pool import Failure, Outcome, VerifierPool
+from olmo_rl.rewards.settings import RewardSettings
 from olmo_rl.rewards.verifiers import BUILT_IN, resolve
 from olmo_rl.types import Completion, Episode, Prompt
 
@@ -32,29 +33,20 @@ class BatchScorer(Protocol):
 
 @dataclass
 class Scorer:
-    """Scores groups, any number at once, on one event loop. `RewardConfig` builds it and describes its settings."""
+    """Scores groups, any number at once, on one event loop."""
 
+    settings: RewardSettings
     functions: Mapping[str, str] = field(default_factory=dict)
     models: Mapping[str, BatchScorer] = field(default_factory=dict)
     weights: Mapping[str, float] = field(default_factory=dict)
-    scale: float = 1.0
-    require_format: bool = False
-    format_reward: float = 0.0
-    mask_truncated: bool = False
-    truncated_reward: float | None = None
     max_tokens: int = 0
-    overlong_tokens: int = 0
-    overlong_penalty: float = 1.0
-    workers: int | None = None
-    timeout: float = 5.0
-    memory_mb: int = 2048
 
     def __post_init__(self) -> None:
         self.pool = VerifierPool(
             {name: name for name in BUILT_IN} | dict(self.functions),
-            workers=self.workers or max(2, min(16, (os.cpu_count() or 1) // 2)),
-            timeout=self.timeout,
-            memory_mb=self.memory_mb,
+            workers=self.settings.workers or max(2, min(16, (os.cpu_count() or 1) // 2)),
+            timeout=self.settings.timeout,
+            memory_mb=self.settings.memory_mb,
         )
         self._resolved: dict[tuple[str, ...], list[str]] = {}
         self._failing_groups: Counter[tuple[str, ...]] = Counter()
@@ -82,13 +74,14 @@ class Scorer:
         truths = truth if isinstance(truth, list) and len(truth) == len(names) > 1 else [truth] * len(names)
         checks = [name for name in names if name not in self.models]
 
-        uses_format = self.require_format or self.format_reward
+        settings = self.settings
+        uses_format = settings.require_format or settings.format_reward
         formatted = [not uses_format or answers.answer_element(text) is not None for text in texts]
         graded = [
             index
             for index, completion in enumerate(completions)
-            if not (completion.truncated and self.truncated_reward is not None)
-            and (formatted[index] or not self.require_format)
+            if not (completion.truncated and settings.truncated_reward is not None)
+            and (formatted[index] or not settings.require_format)
         ]
         outcomes: list[Outcome] = [[]] * len(graded)
         if checks and graded:
@@ -118,14 +111,21 @@ class Scorer:
                 for weight, value in zip(weights, outcome, strict=True):
                     total += weight * value
                     correct = correct and (value >= 1 or weight < 0)
-                verified = self.scale * total + self.format_reward * formatted[index]
-            reward = self.truncated_reward if completion.truncated and self.truncated_reward is not None else verified
-            if self.overlong_tokens:
-                excess = len(completion.tokens) - (self.max_tokens - self.overlong_tokens)
-                reward -= self.overlong_penalty * min(1.0, max(0, excess) / self.overlong_tokens)
-            masked = "truncated" if self.mask_truncated and completion.truncated else None
-            episodes.append(Episode(completion, text, reward, correct, verified, masked, fault))
+                verified = settings.scale * total + settings.format_reward * formatted[index]
+            masked = "truncated" if settings.mask_truncated and completion.truncated else None
+            episodes.append(
+                Episode(completion, text, self._penalize(completion, verified), correct, verified, masked, fault)
+            )
         return tuple(episodes)
+
+    def _penalize(self, completion: Completion, reward: float) -> float:
+        settings = self.settings
+        if completion.truncated and settings.truncated_reward is not None:
+            reward = settings.truncated_reward
+        if settings.overlong_tokens:
+            excess = len(completion.tokens) - (self.max_tokens - settings.overlong_tokens)
+            reward -= settings.overlong_penalty * min(1.0, max(0, excess) / settings.overlong_tokens)
+        return reward
 
     def _watch(self, prompt: Prompt, names: list[str], outcomes: list[Outcome], texts: list[str]) -> None:
         """Tells a broken verifier from an unlucky sample."""

@@ -113,7 +113,7 @@ def import_path(implementation: str) -> str:
 
 def load(implementation: str) -> tuple[Callable[..., Any], set[str]]:
     """A verifier, and which of the optional arguments it asks for. A class is instantiated with no arguments."""
-    function = BUILT_IN.get(implementation) or load_object(import_path(implementation))
+    function: Any = BUILT_IN.get(implementation) or load_object(import_path(implementation))
     function = function() if inspect.isclass(function) else function
     try:
         signature = inspect.signature(function)

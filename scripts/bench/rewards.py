@@ -13,6 +13,7 @@ from pathlib import Path
 from math_verify import parse, verify
 
 from olmo_rl.rewards.scorer import Scorer
+from olmo_rl.rewards.settings import RewardSettings
 from olmo_rl.types import Completion, Prompt
 
 STEP = r"Multiplying both sides by {0} gives \( {0}x = {1} \), so \[ x = \frac{{{1}}}{{{0}}}. \] "
@@ -31,7 +32,7 @@ def made_up_groups(count: int, size: int, characters: int) -> list[tuple[str, li
 
 async def ours(groups: list[tuple[str, list[str]]]) -> tuple[list[bool], float, float]:
     """Verdicts, seconds, and this process's CPU seconds. One worker, so that no second core helps."""
-    scorer = Scorer(workers=1)
+    scorer = Scorer(RewardSettings(workers=1))
     await scorer.start()
     try:
         await scorer.score(Prompt("warm-up", (), "2"), [Completion()], [r"\boxed{\sqrt{4}}"])

@@ -237,9 +237,10 @@ def test_workers_outlive_ctrl_c_but_not_their_parent(tmp_path):
     script = f"""
 import asyncio, signal
 from olmo_rl.rewards.scorer import Scorer
+from olmo_rl.rewards.settings import RewardSettings
 from olmo_rl.types import Completion, Prompt
 signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
-scorer = Scorer({OBEY!r}, timeout=600)
+scorer = Scorer(RewardSettings(timeout=600), {OBEY!r})
 asyncio.run(scorer.score(Prompt("1", (), 1, ("obey",)), [Completion()], ["hang {tmp_path}/note"]))
 """
     with subprocess.Popen([sys.executable, "-c", script], start_new_session=True, stdout=subprocess.PIPE) as parent:
