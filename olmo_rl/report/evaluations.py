@@ -1,11 +1,13 @@
 """The finished evaluations in a run folder."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_rl.errors import UsageError
-from olmo_rl.store.files import read_json
+from olmo_rl.evals.folder import EvalFolder
 from olmo_rl.store.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,10 @@ def read_evaluations(folder: RunFolder) -> dict[str, list[Evaluation]]:
     found: dict[str, list[Evaluation]] = {}
     for path in folder.path.glob("eval/step*/*/summary.json"):
         try:
-            evaluation = Evaluation(int(path.parts[-3].removeprefix("step")), read_json(path))
-        except (UsageError, ValueError):
-            continue  # A run that resumes removes the evaluations of the steps that it takes again.
-        found.setdefault(path.parent.name, []).append(evaluation)
+            step, summary = int(path.parts[-3].removeprefix("step")), EvalFolder(path.parent).summary()
+        except ValueError as error:
+            log.warning(f"Left out the evaluation in {path.parent}. {error}")
+            continue
+        if summary is not None:  # A run that resumes removes the evaluations of the steps that it takes again.
+            found.setdefault(path.parent.name, []).append(Evaluation(step, summary))
     return {name: sorted(found[name], key=lambda evaluation: evaluation.step) for name in sorted(found)}

@@ -35,7 +35,9 @@ _COLUMNS = [
 
 def sample_rollouts(folder: RunFolder, model: str | None, budget: int) -> dict[str, Any]:
     """The page's `groups`, and the `episodes` and `steps` that the whole run has."""
-    steps, cutter = folder.rollout_steps(), _Cutter(model)
+    # An export's tokenizer comes first: it travels with the run folder.
+    exported = max(folder.path.glob("hf/step*/tokenizer.json"), default=None)
+    steps, cutter = folder.rollout_steps(), _Cutter(str(exported.parent.resolve()) if exported else model)
     episodes = {row["step"]: int(row.get("batch/episodes") or 0) for row in read_metrics(folder.metrics)}
     groups: list[dict[str, Any]] = []
     spent = 0

@@ -5,6 +5,7 @@ what training is already curing.
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -167,7 +168,7 @@ def _has_learned(rows: Rows) -> bool:
 
 
 def _values(rows: Rows, name: str) -> list[float]:
-    return [value for row in rows if (value := row.get(name)) is not None]
+    return [value for row in rows if (value := row.get(name)) is not None and math.isfinite(value)]
 
 
 def _mean(rows: Rows, name: str, default: float = 0.0) -> float:

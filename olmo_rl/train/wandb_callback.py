@@ -1,7 +1,6 @@
 """What OLMo-core's own `WandBCallback` lacks: the run's config, sample completions, and one W&B run across resumes."""
 
 import os
-import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,7 +63,7 @@ class WandBRunCallback(Callback):
         stock.config = (self.config or {}) | (stock.config or {})
         # The stock callback passes no more than its fields to `wandb.init`, and wants a key even offline.
         variables = {"WANDB_RUN_ID": self._id, "WANDB_RESUME": "allow", "WANDB_QUIET": "true", _KEY: ""}
-        if sys.stderr.isatty():
+        if os.isatty(2):
             variables["WANDB_CONSOLE"] = "off"  # It would upload every redraw of the live view.
         self._added_variables = [name for name in variables if name not in os.environ]
         os.environ.update({name: variables[name] for name in self._added_variables})

@@ -48,6 +48,11 @@ def write_run(path, steps: int, batch: Callable[[int], Sequence[Group]], **confi
 
 
 def write_evaluation(folder: RunFolder, step: int, name: str, accuracy: float) -> None:
-    summary = {"avg_at_k": accuracy, "avg_at_k_interval": [accuracy - 0.05, accuracy + 0.07]}
+    summary = {
+        "format": 1,
+        "settings": {},
+        "avg_at_k": accuracy,
+        "avg_at_k_interval": [accuracy - 0.05, accuracy + 0.07],
+    }
     folder.evaluation(step, name).mkdir(parents=True)
     (folder.evaluation(step, name) / "summary.json").write_text(json.dumps(summary))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.report.rollout_sample import BUDGET, _coarse_to_fine, _Cutter, sample_rollouts
-from tests.report.records import episode, group, write_run
+from tests.report.records import episode, group, write_evaluation, write_run
 
 
 def batches(groups, samples, text):
@@ -66,11 +66,14 @@ def test_a_sample_has_whole_groups_from_all_over_the_run(tmp_path):
     assert len(sample_rollouts(folder, None, BUDGET)["groups"]) == 60
 
 
-def test_a_damaged_step_fails_the_audit_and_not_the_report(tmp_path, capsys):
+def test_damaged_files_are_reported_and_the_rest_is_shown(tmp_path, capsys):
     folder = write_run(tmp_path, 3, batches(1, 2, "x"))
     folder.rollouts(2).write_bytes(b"PAR1")
+    write_evaluation(folder, 0, "aime", 0.5)
+    (folder.evaluation(0, "aime") / "summary.json").write_text("{")
     assert main(["report", str(tmp_path)]) == 0
-    assert capsys.readouterr().out == f"{tmp_path / 'report.html'}\n"
+    out, err = capsys.readouterr()
+    assert out == f"{tmp_path / 'report.html'}\n" and err.startswith("warning: Left out the evaluation")
     assert "FAILED" in (tmp_path / "report.html").read_text()
     assert [g["step"] for g in page_data(tmp_path / "report.html")[0]["rollouts"]["groups"]] == [1, 3]
 

@@ -118,8 +118,9 @@ def test_a_plateau_like_the_quickstarts_is_told_only_if_it_lasts():
     assert set(warnings(plateau, steps=60)) == {"filtering", "entropy_collapse"}
 
 
-def test_the_tiny_recipe_gets_no_warning(tmp_path):
-    assert "warning" not in train_tiny(tmp_path / "run").succeed().output()
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 6))])
+def test_the_tiny_recipe_gets_no_warning(tmp_path, seed):
+    assert "warning" not in train_tiny(tmp_path / "run", f"--seed={seed}").succeed().output()
 
 
 def test_a_real_fault_is_told_once(tmp_path):
