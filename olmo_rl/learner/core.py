@@ -15,6 +15,7 @@ from torch import Tensor
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.config import LearnerConfig
+from olmo_rl.learner.export import export_model, saved_shapes
 from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.sharded import Pass, ShardedModel, copy_into
@@ -193,9 +194,8 @@ class Learner:
     def weights(self) -> Weights:
         """The current weights, adapters merged, fit for `ModelConfig.engine_config()`."""
         parameters = self.policy.parameters
-        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         return MergedWeights(
-            shapes, lambda name: whole(parameters[name]), self.policy.hf_config, self.model_config.lora
+            parameters, lambda name: whole(parameters[name]), self.policy.hf_config, self.model_config.lora
         )
 
     def state_dict(self, optim: bool | None = True) -> dict[str, Any]:
@@ -232,10 +232,14 @@ class Learner:
         checkpoint.load_state_dict(Path(folder, "model_and_optim"), state)
         self.load_state_dict(state)
 
-
-def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """The trained parameters in a checkpoint."""
-    if not (folder / "model_and_optim" / ".metadata").is_file():
-        raise UsageError(f"{folder} is not a whole checkpoint: it has no model_and_optim/.metadata.")
-    entries: dict[str, Any] = checkpoint.get_checkpoint_metadata(folder / "model_and_optim").state_dict_metadata
-    return {key.removeprefix("model."): tuple(entry.size) for key, entry in entries.items() if key.startswith("model.")}
+    def export(self, folder: str | Path, *, merge: bool = False, chat_template: str | None = None) -> None:
+        """Writes a Hugging Face model. Under LoRA it writes a PEFT adapter, unless `merge`."""
+        parameters = self.policy.parameters
+        export_model(
+            self.model_config,
+            parameters,
+            lambda name: whole(parameters[name]),
+            Path(folder),
+            merge=merge,
+            chat_template=chat_template,
+        )

@@ -1,23 +1,28 @@
-"""From an OLMo-core checkpoint to a Hugging Face model or a PEFT adapter, on one process, a tensor at a time."""
+"""From a checkpoint or a live learner to a Hugging Face model or a PEFT adapter, a tensor at a time."""
 
 import functools
 import json
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from olmo_core.distributed.checkpoint import RemoteFileSystemReader
+from olmo_core.distributed.checkpoint import RemoteFileSystemReader, get_checkpoint_metadata
+from olmo_core.distributed.utils import barrier, get_rank
 from safetensors.torch import save_file
 
 from olmo_rl.errors import UsageError
-from olmo_rl.learner.core import saved_shapes
 from olmo_rl.learner.weights import MergedWeights
 from olmo_rl.nn.architecture import hf_name
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder
 from olmo_rl.nn.transformer import build_transformer
-from olmo_rl.nn.weights import FolderWeights, save_hf_folder, save_tokenizer
+from olmo_rl.nn.weights import FolderWeights, save_hf_folder, save_tokenizer, whole_folder
+
+# torch's checkpointer warns on every save and load by one process, which is the normal case here.
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 TEMPLATE_FILE = "chat_template.jinja"
 """In a reward model's checkpoint: how its pairs were rendered, and so how its users must render."""
@@ -32,8 +37,6 @@ def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge:
     skeleton = dict(build_transformer(hf_config, model.lora, scalar_head=_SCORE in saved).named_parameters())
     if saved != {name: tuple(parameter.shape) for name, parameter in skeleton.items() if parameter.requires_grad}:
         raise UsageError(f"{checkpoint} was not saved from the model '{model.name}' with these LoRA settings.")
-    if out.is_file() or out.resolve() == model_folder(model.name, weights=False).resolve():
-        raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
     reader = RemoteFileSystemReader(checkpoint / "model_and_optim")
     base = functools.cache(lambda: FolderWeights(model_folder(model.name)))
 
@@ -45,13 +48,41 @@ def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge:
         return state[f"model.{name}"]
 
     template = (checkpoint / TEMPLATE_FILE).read_bytes().decode() if (checkpoint / TEMPLATE_FILE).is_file() else None
-    if model.lora is not None and not merge:
-        _write_adapter(model, {hf_name(name, hf_config): read(name) for name in saved}, out)
-        save_tokenizer(model.name, out, template)
+    export_model(model, skeleton, read, out, merge=merge, chat_template=template)
+
+
+def export_model(
+    model: ModelConfig,
+    parameters: Mapping[str, torch.Tensor],
+    read: Callable[[str], torch.Tensor],
+    out: Path,
+    *,
+    merge: bool,
+    chat_template: str | None = None,
+) -> None:
+    """`parameters` give names and shapes, and `read` gives whole values. Every rank calls it, and rank 0 writes."""
+    if out.is_file() or out.resolve() == model_folder(model.name, weights=False).resolve():
+        raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
+    hf_config = classifier_config(model) if _SCORE in parameters else model.engine_config()
+    if model.lora is None or merge:
+        save_hf_folder(
+            MergedWeights(parameters, read, hf_config, model.lora), hf_config, model.name, out, chat_template
+        )
         return
-    shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.items()}
-    exported = classifier_config(model) if _SCORE in saved else model.engine_config()
-    save_hf_folder(MergedWeights(shapes, read, hf_config, model.lora), exported, model.name, out, template)
+    trained = {hf_name(name, hf_config): read(name).cpu() for name, value in parameters.items() if value.requires_grad}
+    if get_rank() == 0:
+        with whole_folder(out) as draft:
+            _write_adapter(model, trained, draft)
+            save_tokenizer(model.name, draft, chat_template)
+    barrier()
+
+
+def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The trained parameters in a checkpoint."""
+    if not (folder / "model_and_optim" / ".metadata").is_file():
+        raise UsageError(f"{folder} is not a whole checkpoint: it has no model_and_optim/.metadata.")
+    entries: dict[str, Any] = get_checkpoint_metadata(folder / "model_and_optim").state_dict_metadata
+    return {key.removeprefix("model."): tuple(entry.size) for key, entry in entries.items() if key.startswith("model.")}
 
 
 def classifier_config(model: ModelConfig) -> Any:
@@ -81,6 +112,5 @@ def _write_adapter(model: ModelConfig, tensors: dict[str, torch.Tensor], out: Pa
         "base_model.model." + name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"): tensor
         for name, tensor in tensors.items()
     }
-    out.mkdir(parents=True, exist_ok=True)
     save_file(renamed, out / "adapter_model.safetensors", {"format": "pt"})
     (out / "adapter_config.json").write_text(json.dumps(settings, indent=2))

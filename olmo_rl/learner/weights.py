@@ -16,12 +16,13 @@ class MergedWeights:
 
     def __init__(
         self,
-        shapes: Mapping[str, tuple[int, ...]],
+        parameters: Mapping[str, Tensor],
         read: Callable[[str], Tensor],
         hf_config: Any,
         lora: LoraConfig | None,
     ):
-        """`shapes` and `read` use OLMo-core's names."""
+        """`parameters` give OLMo-core's names and the shapes, and `read` gives whole values."""
+        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         self._read, self._scale = read, 0.0 if lora is None else lora.alpha / lora.rank
         sources = {name: name for name in shapes if ".lora_" not in name}
         if "lm_head.w_out.lora_a" in shapes:

@@ -1,5 +1,6 @@
 """From a model's name to its folder, config and tokenizer. No code from a model's repository is ever run."""
 
+import functools
 import json
 import logging
 from pathlib import Path
@@ -31,7 +32,7 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     elif repository := hub_name(name):
         folder = _download(repository, weights)
     elif preset := preset_name(name):
-        log.warning("The preset %s has no published weights: using random ones, with a byte-level tokenizer", preset)
+        _warn_of_random_weights(preset)
         folder = random_model_folder(preset, lambda: random_preset_config(preset))
     elif not name or not ("/" in name or folder.exists()):
         raise UsageError(
@@ -49,8 +50,13 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
     return folder
 
 
+@functools.cache
+def _warn_of_random_weights(preset: str) -> None:
+    log.warning("The preset %s has no published weights: using random ones, with a byte-level tokenizer.", preset)
+
+
 def hub_name(name: str) -> str | None:
-    """The hub repository that a name stands for, if any. A folder of the same name comes first."""
+    """The hub repository that a name stands for, if any. An owner/model that exists as a path is a folder."""
     if name.count("/") == 1 and not name.startswith(("/", ".", "~")) and not Path(name).exists():
         return name
     return PUBLISHED.get(preset_name(name) or "")
@@ -98,7 +104,7 @@ def load_tokenizer(name: str) -> Any:
 def stop_tokens(name: str) -> tuple[int, ...]:
     """The end-of-sequence ids of the tokenizer and of the generation config."""
     generation = model_folder(name, weights=False) / "generation_config.json"
-    listed = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+    listed = _read_json(generation if generation.is_file() else generation.with_name("config.json")).get("eos_token_id")
     ids = [load_tokenizer(name).eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return tuple(dict.fromkeys(token for token in ids if token is not None))
 
@@ -111,7 +117,8 @@ def _download(name: str, weights: bool) -> Path:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str):
             folder = Path(cached).parent
-            if (folder / "tokenizer.json").is_file() and (not weights or _has_weights(folder)):
+            has_tokenizer = all((folder / file).is_file() for file in ("tokenizer.json", "tokenizer_config.json"))
+            if has_tokenizer and (not weights or _has_weights(folder)):
                 return folder
         folder = Path(snapshot_download(name, allow_patterns=_TEXT_FILES + (_WEIGHT_FILES if weights else [])))
     except Exception as error:  # The hub's client raises many kinds, its HTTP library's among them.

@@ -7,9 +7,11 @@ from olmo_core.train import Trainer
 
 from olmo_rl.data.preferences import PreferenceDatasetConfig
 from olmo_rl.nn.hub import load_hf_config, load_tokenizer
+from olmo_rl.run.codec import encode
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.train.reward_loader import PreferenceDataLoaderConfig
 from olmo_rl.train.reward_module import RewardTrainModuleConfig
+from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 
 @dataclass(kw_only=True)
@@ -33,8 +35,11 @@ class RewardModelRunConfig(BaseRunConfig):
 
     def build(self) -> Trainer:
         self.validate()
+        check_wandb(self.trainer.callbacks)
         load_hf_config(self.model.name)
         dataset = self.dataset.build(load_tokenizer(self.model.name))
         module = self.train_module.build(self.model)
         loader = self.data_loader.build(dataset, dp_process_group=module.dp_process_group)
-        return self.trainer.copy().build(module, loader)
+        trainer = self.trainer.copy().build(module, loader)
+        trainer.add_callback("olmo_rl_wandb", WandBRunCallback(encode(self, type(self))))
+        return trainer

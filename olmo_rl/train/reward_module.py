@@ -16,7 +16,6 @@ from olmo_rl.errors import UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.export import TEMPLATE_FILE, classifier_config
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.nn.weights import save_hf_folder
 from olmo_rl.objectives.pairwise import pairwise_loss
 from olmo_rl.store.files import write_atomically
 from olmo_rl.train.base_module import LearnerTrainModule, LearnerTrainModuleConfig
@@ -57,7 +56,7 @@ class RewardTrainModule(LearnerTrainModule):
         self.config = config
         self.metrics: dict[str, float] = {}
         """Those of the last step."""
-        self._hf_config = classifier_config(model)
+        self._pad_token = classifier_config(model).pad_token_id
         self._dataset: PreferenceDataset | None = None
 
     def on_attach(self) -> None:
@@ -101,8 +100,8 @@ class RewardTrainModule(LearnerTrainModule):
         """Each chosen side, then its rejected one, up to the token where transformers reads a classifier's score."""
         data = []
         for pair in pairs:
-            for side, tokens in (("chosen", np.asarray(pair.chosen)), ("rejected", np.asarray(pair.rejected))):
-                last = int(np.flatnonzero(tokens != self._hf_config.pad_token_id).max(initial=0))
+            for side, tokens in (("chosen", pair.chosen), ("rejected", pair.rejected)):
+                last = int(np.flatnonzero(np.asarray(tokens) != self._pad_token).max(initial=0))
                 data.append(Datum(tokens[: last + 1], {"target_tokens": tokens[: last + 1]}, last, f"{pair.id}.{side}"))
         return data
 
@@ -114,7 +113,7 @@ class RewardTrainModule(LearnerTrainModule):
     def export(self, out: Path) -> None:
         """Writes a folder that `AutoModelForSequenceClassification` loads."""
         template = self._dataset.chat_template if self._dataset is not None else None
-        save_hf_folder(self.learner.weights(), self._hf_config, self.model_config.name, out, template)
+        self.learner.export(out, merge=True, chat_template=template)
 
     def save_state_dict_direct(self, folder: Path, **options: Any) -> None:
         super().save_state_dict_direct(folder, **options)

@@ -13,6 +13,7 @@ from olmo_core.train.train_module import (
     TransformerDataParallelConfig,
     TransformerTensorParallelConfig,
 )
+from peft import PeftModel
 
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.sampler import Sampler
@@ -35,6 +36,7 @@ from tests.ranks import run_ranks
 
 DDP = {"dp_config": TransformerDataParallelConfig(DataParallelType.ddp)}
 HSDP = {"dp_config": TransformerDataParallelConfig(DataParallelType.hsdp, num_replicas=2)}
+FINE = {"dp_config": TransformerDataParallelConfig(DataParallelType.fsdp, wrapping_strategy="fine_grained")}
 TP = {"tp_config": TransformerTensorParallelConfig(2)}
 AC = {"ac_config": TransformerActivationCheckpointingConfig()}
 LAYOUTS = {
@@ -42,6 +44,8 @@ LAYOUTS = {
         ("tiny", {}),
         ("tiny-olmo3", AC),
         ("tiny-llama", DDP),
+        ("tiny-llama", FINE | {"ac_config": TransformerActivationCheckpointingConfig("selected_ops")}),
+        ("tiny", {"ac_config": TransformerActivationCheckpointingConfig("selected_modules", modules=["*.attention"])}),
         ("tiny", TP | AC),
         ("tiny-qwen2", TP),
         ("tiny-olmo3", TP),
@@ -155,6 +159,8 @@ def check_primitives(folder):
 
     saver = train(make_learner())
     saver.save_state(folder)
+    saver.export(folder / "model")
+    train(make_learner(lora=LoraConfig(4))).export(folder / "adapter")
     saved, loader = snapshot(saver), make_learner()
     loader.load_state(folder)
     assert_same(snapshot(train(loader, first=2)), snapshot(train(saver, first=2)))
@@ -172,3 +178,6 @@ def test_the_primitives_under_fsdp(tmp_path):
     alone = make_learner()
     alone.load_state(tmp_path)
     assert_same(snapshot(alone), saved)
+    assert_same(dict(hf_model(tmp_path / "model").named_parameters()), saved)
+    adapted = PeftModel.from_pretrained(hf_model("tiny"), tmp_path / "adapter")
+    assert_close(hf_logprobs(adapted, make_data()), train(make_learner(lora=LoraConfig(4))).forward(make_data()), 1e-3)

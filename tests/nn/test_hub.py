@@ -5,7 +5,7 @@ import pytest
 import torch
 from olmo_core.nn.transformer import TransformerConfig
 
-from olmo_rl.errors import UsageError
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn import presets, weights
 from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder, stop_tokens
 from olmo_rl.nn.precision import compute_dtype
@@ -36,7 +36,8 @@ def test_stop_tokens_include_the_generation_configs(folder):
     assert stop_tokens(str(folder)) == (258, 5)
 
 
-def test_presets_work_in_any_letter_case():
+def test_presets_work_in_any_letter_case(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert all(hasattr(TransformerConfig, name) for name in (*presets.PUBLISHED, *presets.RANDOM))
     assert {hub_name(name) for name in ("qwen3_4B", "qwen3_4b", "QWEN3_4B")} == {"Qwen/Qwen3-4B-Base"}
     for name in ("OLMO2_1m", "olmo3_1m"):
@@ -85,6 +86,22 @@ def test_a_model_is_written_in_bounded_shards_that_transformers_reads(tmp_path, 
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     assert_same(dict(hf_model(tmp_path).named_parameters()), dict(source.tensors()))
     assert_same(dict(FolderWeights(tmp_path).tensors()), dict(source.tensors()))
+
+
+def test_an_export_that_is_cut_short_leaves_what_was_there(folder, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    source, before = FolderWeights(model_folder("tiny")), sorted(tmp_path.rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "save_tokenizer", full_disk)
+        for out in (folder, tmp_path / "new"):
+            with pytest.raises(RunError, match="No space left"):
+                save_hf_folder(source, load_hf_config("tiny"), "tiny", out)
+    assert sorted(tmp_path.rglob("*")) == before and load_hf_config(str(folder)).model_type == "llama"
+    monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
+    save_hf_folder(source, load_hf_config("tiny"), "tiny", folder)
+    assert_same(dict(hf_model(folder).named_parameters()), dict(source.tensors()))
 
 
 @pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)])

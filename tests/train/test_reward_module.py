@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate import Accelerator
 from olmo_core.train import Duration
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -12,9 +11,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from olmo_rl import LoraConfig, ModelConfig, UsageError, load_recipe, load_tokenizer, start_run
 from olmo_rl.data.preferences import Pair
 from olmo_rl.nn.hub import model_folder
+from olmo_rl.recipes.tasks import DIGITS_WANTED, digit_share
 from olmo_rl.run.export import export_run
 from olmo_rl.run.overrides import override
+from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
+from olmo_rl.store.rollouts import StepRollouts, read_groups
 from olmo_rl.train.reward_module import RewardTrainModuleConfig
 from tests.learner.helpers import assert_close, assert_same, make_data, snapshot, step_gradients
 from tests.ranks import run_ranks
@@ -45,7 +47,7 @@ def test_loss_and_gradients_equal_trls_on_one_process_and_under_fsdp(tmp_path):
     trainer = SimpleNamespace(
         model=model,
         args=SimpleNamespace(center_rewards_coefficient=0.1),
-        accelerator=Accelerator(cpu=True),
+        accelerator=SimpleNamespace(gather=torch.clone, gather_for_metrics=torch.as_tensor),
         _metrics={"train": defaultdict(list)},
         _total_train_tokens=0,
         _tp_size=1,
@@ -57,7 +59,7 @@ def test_loss_and_gradients_equal_trls_on_one_process_and_under_fsdp(tmp_path):
 
     for metrics, held_out, gradients in [one_step(tmp_path), *run_ranks(one_step, 2, tmp_path)]:
         assert metrics == pytest.approx({f"train/{name}": value for name, value in expected.items()}, abs=1e-6)
-        longer = sum(len(pair.chosen) > len(pair.rejected) for pair in PAIRS) / 5
+        longer = sum((len(p.chosen) > len(p.rejected)) + (len(p.chosen) == len(p.rejected)) / 2 for p in PAIRS) / 5
         assert held_out == pytest.approx(expected | {"longer_wins_accuracy": longer}, abs=1e-6)
         assert_close(gradients, {name: parameter.grad for name, parameter in model.named_parameters()})
 
@@ -96,7 +98,7 @@ def test_it_learns_and_exports_the_same_scores(recipe, tmp_path, lora):
 
     export_run(tmp_path / "run", tmp_path / "merged", merge=True)
     load = AutoModelForSequenceClassification.from_pretrained
-    models = {folder: load(folder) for folder in (tmp_path / "merged", tmp_path / "run" / "hf" / "step9")}
+    models = {folder: load(folder) for folder in (tmp_path / "merged", RunFolder(tmp_path / "run").exported(9))}
     if lora is not None:
         assert all(".lora_" in name or "score" in name for name in trainer.train_module.state_dict()["model"])
         export_run(tmp_path / "run", tmp_path / "adapter")
@@ -115,6 +117,22 @@ def test_it_learns_and_exports_the_same_scores(recipe, tmp_path, lora):
         assert [chosen - rejected, (chosen + rejected) / 2] == pytest.approx(
             [ours["margin"], ours["mean_reward"]], abs=1e-5
         )
+
+
+def test_its_export_rewards_a_policy_beside_a_verifier(recipe, tmp_path):
+    trained = start_run(recipe("rm")).train_module
+    changes = {
+        "data_loader.rewards.verifiers.polite.model": str(RunFolder(tmp_path / "rm").exported(9)),
+        "dataset.verifier": ["digits", "polite"],
+        "trainer.save_folder": str(tmp_path / "policy"),
+        "trainer.max_duration.value": 1,
+    }
+    start_run(override(load_recipe("tiny"), changes))
+    group = read_groups(RunFolder(tmp_path / "policy").rollouts(1), StepRollouts).trained[0]
+    for episode in group.episodes:
+        tokens = [*load_tokenizer("tiny").encode(group.prompt.messages[-1]["content"] + episode.text), 258]
+        score = trained.evaluate([Pair("", tokens, tokens)])["mean_reward"]
+        assert episode.reward == pytest.approx(digit_share(episode.text, DIGITS_WANTED) + score, abs=1e-4)
 
 
 def test_a_resumed_run_ends_with_the_same_bits(recipe, tmp_path):

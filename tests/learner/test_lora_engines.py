@@ -1,0 +1,45 @@
+import asyncio
+
+import pytest
+import torch
+
+from olmo_rl.engines.config import EngineConfig
+from olmo_rl.nn.config import LoraConfig
+from olmo_rl.nn.hub import model_folder
+from olmo_rl.types import Datum
+from tests.engines import vllm_on_cpu
+from tests.engines.contract import PROMPT, ask, pause_after, publish, submit
+from tests.learner.helpers import make_learner, train
+
+
+@pytest.mark.parametrize("settings", [{}, vllm_on_cpu.SETTINGS], ids=["torch", "vllm"])
+def test_an_engine_takes_adapters_on_a_tied_model_in_flight(settings, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name, value in vllm_on_cpu.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    learner = train(make_learner("tiny", LoraConfig(4)))
+    config = EngineConfig(**{"precision": "float32", **settings}, max_sequences=4, max_restarts=0)
+    engine = config.build(learner.model_config.engine_config(), model_folder("tiny"), max_length=512)
+
+    def assert_on_policy(completion):
+        tokens = [*PROMPT, *completion.tokens]
+        [logprobs] = learner.forward([Datum(tokens[:-1], {"target_tokens": tokens[1:]})], temperature=0.7)
+        assert completion.logprobs == pytest.approx(logprobs[len(PROMPT) - 1 :].tolist(), abs=1e-4)
+
+    async def scenario():
+        await engine.start()
+        try:
+            old = await publish(engine, learner.weights())
+            request = ask(max_tokens=200, temperature=0.7)
+            running = await submit(engine, request)
+            [partial] = await pause_after(engine, request, 2)
+            assert_on_policy(partial)
+            new = await publish(engine, train(learner, first=2).weights())
+            await engine.resume()
+            [fresh] = await engine.generate(ask(temperature=0.7))
+            assert_on_policy(fresh)
+            assert set((await running)[0].versions) == {old, new}
+        finally:
+            await engine.close()
+
+    asyncio.run(scenario())
