@@ -89,7 +89,7 @@ class ProgressCallback(Callback):
         self.evaluations = {name: _describe(name, e[-1]) for name, e in read_evaluations(self._folder).items()}
         self.first_step = self.step
         if not self.step:
-            say(f"Training for {self.last_step:,} steps in {self._folder.path}. Libraries log to train.log there.")
+            say(f"Training to step {self.last_step:,} in {self._folder.path}. Libraries log to train.log there.")
         elif self.step < self.last_step:
             say(f"Resuming {self._folder.path} from the checkpoint of step {self.step:,}, of {self.last_step:,}.")
 

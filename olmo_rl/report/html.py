@@ -51,7 +51,7 @@ def _render(runs: Sequence[RunRecord]) -> str:
                 name: [[each.step, each.accuracy, *each.interval] for each in series]
                 for name, series in run.evaluations.items()
             },
-            "rollouts": sample_rollouts(run.folder, run.config.get("model.name"), BUDGET // len(runs)),
+            "rollouts": sample_rollouts(run.folder, run.model, BUDGET // len(runs)),
         }
         for run, colour in zip(runs, colours, strict=True)
     ]
@@ -63,7 +63,7 @@ def _render(runs: Sequence[RunRecord]) -> str:
         runs=list(zip(runs, colours, strict=True)),
         data=data,
         is_timed=any(run.values("time/total") for run in runs),
-        config=config_table(runs),
+        config=list(config_table([run.config for run in runs])),
         style=_read("uplot/uPlot.min.css") + _read("report.css"),
         script=script,
         # The browser runs this script and no other, and fetches nothing, whatever a model wrote.

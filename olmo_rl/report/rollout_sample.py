@@ -40,8 +40,8 @@ def sample_rollouts(folder: RunFolder, model: str | None, budget: int) -> dict[s
     steps, cutter = folder.rollout_steps(), _Cutter(str(exported.parent.resolve()) if exported else model)
     episodes = {row["step"]: int(row.get("batch/episodes") or 0) for row in read_metrics(folder.metrics)}
     groups: list[dict[str, Any]] = []
-    spent = 0
-    for turn, step in enumerate(_coarse_to_fine(steps)):
+    spent, unseen = 0, sum(episodes.get(step, 0) for step in steps)
+    for step in _coarse_to_fine(steps):
         if spent >= budget:
             break
         try:
@@ -49,9 +49,9 @@ def sample_rollouts(folder: RunFolder, model: str | None, budget: int) -> dict[s
         except UsageError:
             continue  # The audit reports it.
         episodes[step] = len(table)
-        shares = min(len(steps), _SPREAD)
-        rows, cost = _draw_groups(table, max(budget // shares, (budget - spent) // (len(steps) - turn)), seed=step)
-        spent += cost
+        by_size = (budget - spent) * len(table) // max(unseen, len(table), 1)
+        rows, cost = _draw_groups(table, max(budget // min(len(steps), _SPREAD), by_size), seed=step)
+        spent, unseen = spent + cost, unseen - len(table)
         for _, of_group in itertools.groupby(table.take(rows).to_pylist(), lambda row: row["group"]):
             groups.append(_group(step, list(of_group), cutter))
     return {

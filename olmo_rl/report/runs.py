@@ -27,15 +27,16 @@ class RunRecord:
         self.rows = read_metrics(folder.metrics)
         self.step = self.rows[-1]["step"] if self.rows else 0
         self.evaluations = read_evaluations(folder)
-        self.config = dict(_flatten(read_json(folder.config))) if folder.config.exists() else {}
-        """By dotted key. A plain OLMo-core script writes no config."""
+        self.config = read_json(folder.config) if folder.config.exists() else {}
+        self.model: str = self.config.get("model", {}).get("name", "")
+        """Empty if unknown: a plain OLMo-core script writes no config."""
         self.verdict = audit(folder) if folder.rollout_steps() or self.values("scores") else None
         """None where there are no rollouts to audit, as in a reward model's run."""
 
     @property
     def planned_steps(self) -> int | None:
-        in_steps = self.config.get("trainer.max_duration.unit") == "steps"
-        return self.config.get("trainer.max_duration.value") if in_steps else None
+        duration = self.config.get("trainer", {}).get("max_duration", {})
+        return duration["value"] if duration.get("unit") == "steps" else None
 
     def values(self, name: str) -> list[float]:
         return [value for row in self.rows if (value := row.get(name)) is not None]
@@ -64,20 +65,15 @@ class ConfigRow:
         return len(set(self.values)) > 1 and self.key != "trainer.save_folder"
 
 
-def config_table(runs: Sequence[RunRecord]) -> list[ConfigRow]:
-    keys = dict.fromkeys(key for run in runs for key in run.config)
-    return [
-        ConfigRow(key, [json.dumps(run.config[key], ensure_ascii=False) if key in run.config else "" for run in runs])
-        for key in keys
-    ]
-
-
-def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
+def config_table(sections: Sequence[dict[str, Any]], prefix: str = "") -> Iterator[ConfigRow]:
+    """The runs' configs by dotted key. A section that is null in one of them takes one row."""
+    for key in dict.fromkeys(key for section in sections for key in section):
+        values = [section.get(key, {}) for section in sections]
+        if any(values) and all(isinstance(value, dict) for value in values):
+            yield from config_table(values, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
+            texts = [json.dumps(section[key], ensure_ascii=False) if key in section else "" for section in sections]
+            yield ConfigRow(prefix + key, texts)
 
 
 def _round(value: float | None) -> float | None:

@@ -80,7 +80,7 @@ def disagreement(rows: Rows, setup: Setup) -> str | None:
     """With the same weights, the gap should be rounding. Stale weights widen it by design, so those get more room."""
     recent = rows[-WINDOW:]
     on_policy = _values([row for row in recent if row.get("batch/staleness_max") == 0], _GAP)
-    if on_policy and (gap := median(on_policy)) > 0.05:
+    if on_policy and (gap := median(on_policy)) > 0.1:  # bfloat16 alone gives the quickstart 0.03.
         advice = (
             "Set data_loader.top_p=1."
             if setup.top_p < 1

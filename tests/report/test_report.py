@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.report.rollout_sample import BUDGET, _coarse_to_fine, _Cutter, sample_rollouts
+from olmo_rl.report.runs import config_table
 from tests.report.records import episode, group, write_evaluation, write_run
 
 
@@ -66,6 +67,13 @@ def test_a_sample_has_whole_groups_from_all_over_the_run(tmp_path):
     assert len(sample_rollouts(folder, None, BUDGET)["groups"]) == 60
 
 
+def test_a_run_that_fits_is_whole_however_uneven_its_steps(tmp_path):
+    def batch(step):
+        return [group(step + n, [episode("x" * 100, 0, [step - 1])] * 4) for n in range(20 if step == 5 else 1)]
+
+    assert len(sample_rollouts(write_run(tmp_path, 5, batch), None, budget=55_000)["groups"]) == 24
+
+
 def test_damaged_files_are_reported_and_the_rest_is_shown(tmp_path, capsys):
     folder = write_run(tmp_path, 3, batches(1, 2, "x"))
     folder.rollouts(2).write_bytes(b"PAR1")
@@ -76,6 +84,16 @@ def test_damaged_files_are_reported_and_the_rest_is_shown(tmp_path, capsys):
     assert out == f"{tmp_path / 'report.html'}\n" and err.startswith("warning: Left out the evaluation")
     assert "FAILED" in (tmp_path / "report.html").read_text()
     assert [g["step"] for g in page_data(tmp_path / "report.html")[0]["rollouts"]["groups"]] == [1, 3]
+
+
+def test_config_rows():
+    configs = [{"a": {"b": 1, "c": None, "d": {}}}, {"a": {"b": 1, "c": {"x": "é"}, "d": {}, "e": {"f": 2}}}]
+    assert [(row.key, *row.values, row.differs) for row in config_table(configs)] == [
+        ("a.b", "1", "1", False),
+        ("a.c", "null", '{"x": "é"}', True),
+        ("a.d", "{}", "{}", False),
+        ("a.e.f", "", "2", True),
+    ]
 
 
 def test_runs_of_the_same_name_are_told_apart(tmp_path):

@@ -4,7 +4,7 @@
 const TRAINING_CHARTS = [
   ["Completion length, tokens", ["val/sequence_lengths", "mean"], ["val/sequence_lengths_max", "longest"]],
   ["Entropy", ["policy/entropy_avg"]],
-  ["Share of tokens clipped", ["policy/clipfrac_avg", "policy ratio"], ["val/rho_clipfrac", "sampler ratio"]],
+  ["Share of tokens clipped", ["policy/clipfrac_avg", "policy"], ["val/rho_clipfrac", "sampler"]],
   ["Staleness, steps", ["batch/staleness_mean", "mean"], ["batch/staleness_max", "most"]],
   ["Share of completions truncated", [(get) => 1 - get("val/stop_rate")]],
   ["Share of groups filtered", [(get) => get("batch/filtered_prompts") / get("batch/total_prompts")]],
@@ -60,7 +60,8 @@ function addChart(parent, title, lines) {
     }
     const [key, value] = [element("i", dashed ? "dashed" : ""), element("b", "")];
     key.style.borderColor = run.colour;
-    legend.append(element("span", "", key, [RUNS.length > 1 && run.name, label].filter(Boolean).join(" "), " ", value));
+    const name = label ?? (RUNS.length > 1 ? run.name : "");
+    legend.appendChild(element("span", "", key, name, " ", value)).title = run.name;
     return (plot) => {
       // The value under the pointer, or else the last one.
       let row = plot.cursor.idx ?? plot.data[0].length - 1;

@@ -39,11 +39,15 @@ function showGroup(group, button) {
     element("span", "muted", role),
     element("pre", "", content),
   ]);
+  const isLong = group.episodes.some((episode) => episode.tokens > 100);
   byId("group").replaceChildren(
     element("h3", "", `Step ${count(group.step)}, group ${group.id} `, element("span", "muted", `${group.outcome} · ${group.promptId}`)),
     element("div", "prompt", ...prompt),
-    element("div", "episodes", ...group.episodes.map(episodeCard)),
+    element("div", isLong ? "episodes long" : "episodes", ...group.episodes.map(episodeCard)),
   );
+  for (const mark of filters.changed.checked ? document.querySelectorAll(".piece:first-child + .change") : []) {
+    mark.parentElement.scrollTop = mark.offsetTop - 100;
+  }
 }
 
 function groupButton(group) {
