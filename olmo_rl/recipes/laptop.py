@@ -1,6 +1,6 @@
 """Recipes that need no GPU."""
 
-from olmo_core.optim import AdamWConfig
+from olmo_core.optim import AdamWConfig, LinearWithWarmup
 
 from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.evals.config import EvalConfig
@@ -32,8 +32,11 @@ def quickstart() -> RunConfig:
     return RunConfig(
         model=ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"),
         dataset=PromptDatasetConfig([f"{TASKS}:arithmetic_train"], system_prompt="Be brief.", verifier="gsm8k"),
-        data_loader=RolloutDataLoaderConfig(max_tokens=16, rewards=RewardConfig(truncated_reward=0.0)),
-        train_module=PolicyTrainModuleConfig(optim=AdamWConfig(lr=3e-5, weight_decay=0.0)),
+        # At temperature 1 the model soon gives one answer to each sum, right or wrong, and stops learning.
+        data_loader=RolloutDataLoaderConfig(max_tokens=16, temperature=1.3, rewards=RewardConfig(truncated_reward=0.0)),
+        train_module=PolicyTrainModuleConfig(
+            optim=AdamWConfig(lr=2e-5, weight_decay=0.0), scheduler=LinearWithWarmup(warmup=0, alpha_f=0.1)
+        ),
         eval=EvalConfig({"held_out": f"{TASKS}:arithmetic_held_out"}, samples=2, verifier="gsm8k"),
-        trainer=trainer_config("quickstart", steps=24),
+        trainer=trainer_config("quickstart", steps=30),
     )
