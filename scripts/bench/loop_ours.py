@@ -91,6 +91,8 @@ def main():
         start_run(configure(args, Path(folder)), {"stopwatch": watch})
 
     last = watch.reached or len(watch.marks) - 1
+    if not watch.reached and last < workloads.total_steps(args):
+        sys.exit(f"The run stopped early, after step {last}.")
     steps = [watch.metrics[step] for step in range(1 if args.task == "target" else 2, last + 1)]
     seconds = watch.marks[last] - watch.marks[last - len(steps)] - sum(s.get("time/evaluation", 0) for s in steps)
     result = {"seconds": seconds, "steps": len(steps), "mean_tokens": fmean(s["val/sequence_lengths"] for s in steps)}

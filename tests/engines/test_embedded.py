@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import math
 import random
+import sys
 import threading
 
+import psutil
 import pytest
 import torch
 from transformers import AutoConfig
@@ -29,7 +31,7 @@ from tests.engines.contract import (
     publish,
     submit,
 )
-from tests.engines.waiting import asynchronous
+from tests.engines.waiting import asynchronous, until
 
 
 class TestTorchEngine(EngineContract):
@@ -102,7 +104,8 @@ async def matches_transformers(architecture, tolerance, **options):
     name, changes = ARCHITECTURES[architecture]
     policy = Policy(variant(name, **changes))
     requests = [
-        ask(PROMPT * 4, 2, max_tokens=20, temperature=0.7),
+        ask(PROMPT * 4, 6, max_tokens=20, temperature=0.7),
+        ask(PROMPT * 3 + PROMPT[::-1], 6, seed=6, max_tokens=6),
         ask(PROMPT[:40] + PROMPT, 2),
         ask(PROMPT[5:30], 20, max_tokens=3),
         ask((7,), max_tokens=20, temperature=0.0),
@@ -272,6 +275,19 @@ async def test_the_event_loop_runs_during_a_step(policy, monkeypatch):
         await pausing
         assert await engine.tokens_generated() == 1
         task.cancel()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")
+@asynchronous
+async def test_an_idle_engine_keeps_no_openmp_workers_and_its_results_stay_the_same(policy):
+    requests, threads = [ask(PROMPT * 4, 8)], torch.get_num_threads()
+    try:
+        async with serving(policy, threads=2) as engine:
+            idle = {thread.id for thread in psutil.Process().threads()}
+            assert await wave(engine, requests) == await wave(engine, requests)
+            await until(lambda: {thread.id for thread in psutil.Process().threads()} <= idle, timeout=30)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @asynchronous

@@ -9,6 +9,8 @@ from olmo_rl.engines.embedded.cache import PAGE, PagedCache, pages_for
 
 SHORT = 64
 """A prefill that ends within this many tokens costs less as part of a batch of lookups than in a call of its own."""
+COMMON_PAGES = 8
+"""From this many on, pages that every sequence of a lookup begins with are better read once, by matrix products."""
 
 
 class _Lookup:
@@ -21,20 +23,24 @@ class _Lookup:
     def __init__(self, cache: PagedCache, heads: int, tables: np.ndarray, positions: np.ndarray) -> None:
         _, _, key_heads, size, _ = cache.keys.shape
         device = cache.keys.device
-        self.pages = int(pages_for(positions.max() + 1))
+        is_common = (tables == tables[0])[:, : positions.min() // PAGE].all(0)
+        common = int(np.logical_and.accumulate(is_common).sum())
+        common = common if common >= COMMON_PAGES and len(tables) >= 8 else 0
+        self.common = torch.from_numpy(tables[0, :common]).to(device) if common else None
+        self.pages = int(pages_for(positions.max() + 1)) - common
         self.positions = torch.from_numpy(positions).to(device)[:, None, None]
-        self.columns = torch.arange(self.pages * PAGE, device=device)
+        self.columns = torch.arange((common + self.pages) * PAGE, device=device)
         self.masks: dict[int | None, Tensor] = {}
 
         def steps(count: int, step: int = 1) -> Tensor:
             return torch.arange(0, count * step, step, dtype=torch.int32, device=device)
 
-        table = torch.from_numpy(tables[:, : self.pages]).to(device)
+        table = torch.from_numpy(tables[:, common : common + self.pages]).to(device)
         key_head = (steps(heads) // (heads // key_heads))[:, None]
         self.key_rows = (((table[:, None] * key_heads + key_head) * size)[..., None] + steps(size)).flatten()
         self.key_bags = steps(len(table) * heads * self.pages, size)
         # Columns past a sequence's end point at its last token: unwritten memory may hold NaN, and 0 * NaN is NaN.
-        seen = torch.minimum(self.columns, self.positions[:, 0])
+        seen = torch.minimum(self.columns[common * PAGE :], self.positions[:, 0]) - common * PAGE
         slots = (table.gather(1, seen // PAGE) * PAGE + seen % PAGE).int()
         self.value_rows = (slots[:, None] * key_heads + key_head).flatten()
         self.value_bags = steps(len(table) * heads, self.pages * PAGE)
@@ -43,15 +49,29 @@ class _Lookup:
         count, heads, size = queries.shape
         if window not in self.masks:
             self.masks[window] = _hidden(self.positions, self.columns, window)
-        weights = (queries * size**-0.5)[:, :, None].expand(-1, -1, self.pages, -1).flatten()
-        scores = F.embedding_bag(
-            self.key_rows, keys.view(-1, PAGE), self.key_bags, mode="sum", per_sample_weights=weights
-        )
-        weights = scores.view(count, heads, -1).masked_fill_(self.masks[window], -torch.inf).softmax(-1).flatten()
-        mixed = F.embedding_bag(
-            self.value_rows, values.view(-1, size), self.value_bags, mode="sum", per_sample_weights=weights
-        )
-        return mixed.view(count, -1)
+        queries = queries * size**-0.5
+        weights = queries[:, :, None].expand(-1, -1, self.pages, -1).flatten()
+        scores = _weighted_sums(keys, self.key_rows, self.key_bags, weights).view(count, heads, -1)
+        if self.common is not None:
+            common_keys = keys.index_select(0, self.common).permute(1, 2, 0, 3).flatten(2)
+            scores = torch.cat([_by_key_head(queries, common_keys), scores], 2)
+        weights = scores.masked_fill_(self.masks[window], -torch.inf).softmax(2)
+        own = self.pages * PAGE
+        mixed = _weighted_sums(values, self.value_rows, self.value_bags, weights[..., -own:].flatten()).view(count, -1)
+        if self.common is not None:
+            common_values = values.index_select(0, self.common).flatten(0, 1).transpose(0, 1)
+            mixed += _by_key_head(weights[..., :-own], common_values).flatten(1)
+        return mixed
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:
+    return F.embedding_bag(rows, table.flatten(0, -2), bags, mode="sum", per_sample_weights=weights)
+
+
+def _by_key_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies (sequences, heads, m) by each head's matrix in (key heads, m, n)."""
+    grouped = x.unflatten(1, (len(matrices), -1)).transpose(0, 1).flatten(1, 2)
+    return torch.bmm(grouped, matrices).unflatten(1, (len(x), -1)).transpose(0, 1).flatten(1, 2)
 
 
 class _Prefill:
@@ -102,7 +122,7 @@ class Attention:
         # A lookup is padded to its longest sequence, so neighbours share one only if their lengths are alike.
         ends = starts + counts
         is_prefill = (counts > 1) & (ends > SHORT)
-        band = np.where(is_prefill, -1 - np.arange(len(counts)), np.log2(np.maximum(ends, 256)).astype(int))
+        band = np.where(is_prefill, -1 - np.arange(len(counts)), np.log2(np.maximum(ends, SHORT)).astype(int))
         edges = [0, *(np.flatnonzero(np.diff(band)) + 1), len(counts)]
         self.parts: list[tuple[slice, _Lookup | _Prefill]] = []
         for first, stop in zip(edges, edges[1:], strict=False):

@@ -20,6 +20,7 @@ from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.rows import Job
 from olmo_rl.engines.embedded.scheduler import Scheduler
 from olmo_rl.engines.embedded.stops import StopStrings
+from olmo_rl.engines.embedded.threads import release_cpu_threads
 from olmo_rl.engines.protocol import Request
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.types import Completion, Weights
@@ -135,6 +136,7 @@ class TorchEngine:
             copied.set_exception(RunError(f"a weight update failed: {error!r}"))
             raise
         copied.set_result(None)
+        release_cpu_threads()
         done.result()
 
     async def close(self) -> None:
@@ -181,6 +183,8 @@ class TorchEngine:
                 while self._has_work() and self._commands.empty():
                     with torch.inference_mode():
                         self._scheduler.step()
+                if not self._has_work():
+                    release_cpu_threads()
                 command, done = self._commands.get()
                 unanswered = [done]
                 done.set_result(command())

@@ -114,7 +114,7 @@ class Rows:
         """Gives each row pages of its own for `counts` more tokens, which the caller then computes."""
         for row in self._on_shared_page(rows):
             column = self.cached[row] // PAGE
-            self.table[row, column] = self.cache.writable(self.table[row, column])
+            self.table[row, column] = self.cache.writable(int(self.table[row, column]))
         held, wanted = pages_for(self.cached[rows]), pages_for(self.cached[rows] + counts)
         columns = np.arange(wanted.max())
         which, column = np.nonzero((held[:, None] <= columns) & (columns < wanted[:, None]))
