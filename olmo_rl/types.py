@@ -30,9 +30,9 @@ class Prompt:
 class Completion:
     """Sampled tokens, each with the log-probability it was drawn with and the weight version that drew it."""
 
-    tokens: tuple[int, ...] = ()
-    logprobs: tuple[float, ...] = ()
-    versions: tuple[int, ...] = ()
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    versions: Sequence[int] = ()
     finish: Literal["stop", "length"] | None = None
     """None while unfinished. The token that ends a completion, or completes a stop string, is its last."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from olmo_rl.engines.protocol import Request
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.nn.families import FAMILIES
 from olmo_rl.types import Completion, Weights
 
 if TYPE_CHECKING:
@@ -66,34 +67,34 @@ def head_size(hf_config: Any) -> int:
 
 def expected_shapes(hf_config: Any) -> dict[str, tuple[int, ...]]:
     """The tensors of a whole update, under their Hugging Face names."""
-    family, width, inner = hf_config.model_type, hf_config.hidden_size, hf_config.intermediate_size
+    if hf_config.model_type not in FAMILIES:
+        raise UsageError(
+            f"The architecture '{hf_config.model_type}' is not supported. Use one of: {', '.join(FAMILIES)}."
+        )
+    family, width, inner = FAMILIES[hf_config.model_type], hf_config.hidden_size, hf_config.intermediate_size
     head = head_size(hf_config)
     queries, keys = hf_config.num_attention_heads * head, hf_config.num_key_value_heads * head
     attention_bias, mlp_bias = getattr(hf_config, "attention_bias", False), getattr(hf_config, "mlp_bias", False)
-    qkv_bias = attention_bias or family == "qwen2"
+    qkv_bias = attention_bias or family.qkv_bias
     layer: dict[str, tuple[int, ...]] = {}
     for name, shape, bias in [
         ("self_attn.q_proj", (queries, width), qkv_bias),
         ("self_attn.k_proj", (keys, width), qkv_bias),
         ("self_attn.v_proj", (keys, width), qkv_bias),
-        ("self_attn.o_proj", (width, queries), attention_bias and family != "qwen2"),
-        ("mlp.gate_proj", (inner, width), mlp_bias and family == "llama"),
-        ("mlp.up_proj", (inner, width), mlp_bias and family == "llama"),
-        ("mlp.down_proj", (width, inner), mlp_bias and family == "llama"),
+        ("self_attn.o_proj", (width, queries), attention_bias and not family.qkv_bias),
+        ("mlp.gate_proj", (inner, width), mlp_bias),
+        ("mlp.up_proj", (inner, width), mlp_bias),
+        ("mlp.down_proj", (width, inner), mlp_bias),
     ]:
         layer[f"{name}.weight"] = shape
         if bias:
             layer[f"{name}.bias"] = shape[:1]
-    norms = {
-        "llama": {"input_layernorm": width},
-        "qwen2": {"input_layernorm": width},
-        "qwen3": {"input_layernorm": width, "self_attn.q_norm": head, "self_attn.k_norm": head},
-        "olmo2": {"post_feedforward_layernorm": width, "self_attn.q_norm": queries, "self_attn.k_norm": keys},
-        "olmo3": {"post_feedforward_layernorm": width, "self_attn.q_norm": queries, "self_attn.k_norm": keys},
-    }
-    if family not in norms:
-        raise UsageError(f"The architecture '{family}' is not supported. Choose from: {', '.join(norms)}.")
-    layer |= {f"{name}.weight": (size,) for name, size in {**norms[family], "post_attention_layernorm": width}.items()}
+    other_norm = "post_feedforward_layernorm" if family.norms_outputs else "input_layernorm"
+    norms = {other_norm: width, "post_attention_layernorm": width}
+    if family.qk_norm is not None:
+        sizes = (head, head) if family.qk_norm == "each head" else (queries, keys)
+        norms |= {"self_attn.q_norm": sizes[0], "self_attn.k_norm": sizes[1]}
+    layer |= {f"{name}.weight": (size,) for name, size in norms.items()}
 
     shapes = {"model.embed_tokens.weight": (hf_config.vocab_size, width), "model.norm.weight": (width,)}
     if not hf_config.tie_word_embeddings:

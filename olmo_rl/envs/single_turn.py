@@ -1,9 +1,10 @@
 """One prompt, one reply, one score."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from olmo_rl.engines.protocol import Request
 from olmo_rl.envs.protocol import Policy
@@ -28,7 +29,7 @@ class SingleTurnEnv:
         episodes = await self._scorer.score(prompt, completions, texts)
         return tuple(
             episode
-            if math.isfinite(sum(episode.completion.logprobs))
+            if np.isfinite(episode.completion.logprobs).all()
             else dataclasses.replace(episode, masked=NON_FINITE_LOGPROB)
             for episode in episodes
         )

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from math import isclose
 from statistics import fmean
 
+import numpy as np
+
 from olmo_rl.errors import UsageError
 from olmo_rl.store.checksum import target_checksum
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
@@ -119,9 +121,9 @@ def _check_reason(reason: str | None, group: Group, episode: Episode) -> Iterato
 
 
 def _check_versions(rollouts: StepRollouts, episode: Episode) -> Iterator[str]:
-    versions, current = episode.completion.versions, rollouts.step - 1
-    if versions and not current - rollouts.max_staleness <= min(versions) <= max(versions) <= current:
-        yield f"has tokens of versions {min(versions)} to {max(versions)}, outside the staleness bound"
+    versions, current = np.asarray(episode.completion.versions), rollouts.step - 1
+    if versions.size and not current - rollouts.max_staleness <= versions.min() <= versions.max() <= current:
+        yield f"has tokens of versions {versions.min()} to {versions.max()}, outside the staleness bound"
 
 
 def _check_visits(visits: list[Visit], planned: int, group: Group, episode: Episode) -> Iterator[str]:
@@ -131,6 +133,6 @@ def _check_visits(visits: list[Visit], planned: int, group: Group, episode: Epis
         ranks = f" (ranks {sorted(visit.rank for visit in visits)})" if visits else ""
         yield f"had {len(visits)} backward passes{ranks}, not the {planned} planned"
     tokens, first = episode.completion.tokens, len(group.prompt.tokens) - 1
-    checksum = target_checksum(range(first, first + len(tokens)), tokens)
+    checksum = target_checksum(np.arange(first, first + len(tokens)), tokens)
     if any((visit.tokens, visit.checksum) != (len(tokens), checksum) for visit in visits):
         yield "was trained on other positions or tokens than those sampled"

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from olmo_rl.store.files import check_format, damaged, write_atomically
+from olmo_rl.store.packed import Packed
 from olmo_rl.types import Completion, Episode, Group, Prompt
 
 FORMAT = 1
@@ -41,6 +43,8 @@ SCHEMA = pa.schema(
     }
 )
 _EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault")
+_PER_TOKEN = {"prompt_tokens": "i", "tokens": "i", "logprobs": "f", "versions": "i"}
+"""These columns pass through arrays, by type code: a large step has too many numbers to handle one at a time."""
 _OUTCOMES = ("trained", "finished", "running", "filtered", "failed")
 
 
@@ -84,7 +88,8 @@ def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
             rows += [row for group in value for row in _rows(name, group)]
         else:
             header[name] = value
-    table = pa.Table.from_pylist(rows, SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)}))
+    columns = [_column([row[column.name] for row in rows], column) for column in SCHEMA]
+    table = pa.table(columns, SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)}))
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
     write_atomically(path, sink.getvalue().to_pybytes())
@@ -105,9 +110,23 @@ def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, 
 def read_groups(path: Path, kind: type[Record]) -> Record:
     header, table = read_table(path)
     groups: dict[str, list[Group]] = {f.name: [] for f in dataclasses.fields(kind) if f.name in _OUTCOMES}
-    for (outcome, _), rows in itertools.groupby(table.to_pylist(), lambda row: (row["outcome"], row["group"])):
+    columns = {name: _values(name, table[name]) for name in SCHEMA.names}
+    every_row = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+    for (outcome, _), rows in itertools.groupby(every_row, lambda row: (row["outcome"], row["group"])):
         groups[outcome].append(_group(list(rows)))
     return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in (header | groups).items()})
+
+
+def _column(values: list[Any], column: pa.Field) -> pa.Array:
+    if column.name in _PER_TOKEN:
+        values = [np.asarray(value, _PER_TOKEN[column.name]) for value in values]
+    return pa.array(values, column.type)
+
+
+def _values(name: str, column: pa.ChunkedArray) -> list[Any]:
+    if name not in _PER_TOKEN:
+        return column.to_pylist()
+    return [Packed(_PER_TOKEN[name], numbers.tobytes()) for numbers in column.to_numpy()]
 
 
 def _rows(outcome: str, group: Group) -> list[dict[str, Any]]:
@@ -144,7 +163,7 @@ def _group(rows: list[dict[str, Any]]) -> Group:
     )
     episodes = tuple(
         Episode(
-            Completion(tuple(row["tokens"]), tuple(row["logprobs"]), tuple(row["versions"]), row["finish"]),
+            Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"]),
             **{name: row[name] for name in _EPISODE_COLUMNS},
         )
         for row in rows

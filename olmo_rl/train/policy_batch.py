@@ -21,7 +21,7 @@ class Sample:
 
     def datum(self, weight: float) -> Datum:
         """Positions, never token ids, decide where the loss is: a pad or EOS id in the prompt means nothing."""
-        tokens = np.array(self.prompt + self.completion.tokens)
+        tokens = np.concatenate([self.prompt, self.completion.tokens], dtype=np.int64)
         first = len(self.prompt) - 1
 
         def on_response(values: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.engines.embedded.threads import release_cpu_threads
 from olmo_rl.engines.protocol import Engine, Sampling
 from olmo_rl.envs.protocol import Env
 from olmo_rl.envs.single_turn import SingleTurnEnv
@@ -146,10 +147,14 @@ class RolloutDataLoader(GroupLoader):
     @contextlib.asynccontextmanager
     async def borrow_engines(self) -> AsyncIterator[tuple[Env, Engine]]:
         """For work between steps, inside `wait`: engines that take turns run meanwhile."""
+        before = await self.pool.tokens_generated()
         await self._coordinator.resume()
         yield self._env, self.pool
         if self.pool.takes_turns:
             await self._coordinator.pause()
+        # None of this belongs in the next step's rates.
+        self._tokens_generated += await self.pool.tokens_generated() - before
+        self._coordinator.generating.lap()
 
     def next_rollouts(self) -> StepRollouts | None:
         if self.ended is None:
@@ -176,6 +181,8 @@ class RolloutDataLoader(GroupLoader):
             self.pool.publish(self.module.trainer.global_step, weights)
         except RunError as error:
             log.debug(f"The engines are gone; the next wait will save and stop the run: {error}")
+        if self.pool.takes_turns:
+            release_cpu_threads()
 
     async def _advance(self) -> dict[str, float]:
         coordinator = self._coordinator

@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from olmo_rl.engines.checks import expected_shapes, head_size
 from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.errors import UsageError
+from olmo_rl.nn.families import FAMILIES
 
 FUSED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -28,7 +29,7 @@ class Model:
         self.dtype, self.device, self.eps = dtype, device, hf_config.rms_norm_eps
         self.heads, self.key_heads = hf_config.num_attention_heads, hf_config.num_key_value_heads
         self.head_size = head_size(hf_config)
-        self.norms_outputs = hf_config.model_type in ("olmo2", "olmo3")
+        self.norms_outputs = FAMILIES[hf_config.model_type].norms_outputs
         self.kinds = getattr(hf_config, "layer_types", None) or ["full_attention"] * hf_config.num_hidden_layers
         self.windows = [hf_config.sliding_window if kind == "sliding_attention" else None for kind in self.kinds]
         self.ropes = {kind: _rope(hf_config, kind, device) for kind in set(self.kinds)}

@@ -1,0 +1,156 @@
+"""The real ledger, driver and engine pool over simulated engines: CPU time and memory a step. Prints JSON.
+
+Lengths are log-normal, half of the groups are filtered, and the staleness bound is 4. The engines only wait, and hand
+out completions made beforehand; there is no decoding or scoring. What rank 0 then does with a batch's tokens, which
+grows with their number, is timed apart.
+"""
+
+import argparse
+import asyncio
+import json
+import pickle
+import random
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+from statistics import median
+
+from olmo_rl.engines.pool import EnginePool
+from olmo_rl.engines.protocol import Sampling
+from olmo_rl.rollout.coordinator import Coordinator, Rules
+from olmo_rl.rollout.cursor import PromptCursor
+from olmo_rl.rollout.ledger import Ledger
+from olmo_rl.store.packed import Packed
+from olmo_rl.store.rollouts import write_groups
+from olmo_rl.train.batch_metrics import batch_metrics
+from olmo_rl.types import Completion, Episode, Prompt
+
+SAMPLES, BOUND, MAX_TOKENS, LENGTH_STEP = 16, 4, 16_384, 64
+TOKENS_A_SECOND = 20_000
+
+
+class NoWeights:
+    shapes: dict = {}
+
+    def tensors(self):
+        return iter(())
+
+
+class SimulatedEngine:
+    def __init__(self, replies):
+        self._replies, self._served = replies, 0
+
+    async def generate(self, request):
+        completions, longest = self._replies[request.seeds[0] % len(self._replies)]
+        await asyncio.sleep(longest / TOKENS_A_SECOND)
+        self._served += 1
+        return completions
+
+    async def tokens_generated(self):
+        return self._served
+
+    async def partials(self):
+        return {}
+
+    def publish(self, version, weights):
+        list(weights.tensors())
+
+    async def start(self):
+        pass
+
+    pause = resume = close = start
+
+
+class CoinFlipEnv:
+    async def rollout(self, prompt, request, engine):
+        has_signal = request.seeds[1] % 2
+        completions = await engine.generate(request)
+        return tuple(Episode(c, "", float(has_signal and index % 2)) for index, c in enumerate(completions))
+
+
+def make_replies():
+    rng = random.Random(0)
+    ids, logprobs = [rng.randrange(150_000) for _ in range(MAX_TOKENS)], [-rng.random() for _ in range(MAX_TOKENS)]
+    by_length = {
+        n: Completion(Packed("i", ids[:n]), Packed("d", logprobs[:n]), Packed("i", [0] * n), "stop")
+        for n in range(LENGTH_STEP, MAX_TOKENS + 1, LENGTH_STEP)
+    }
+    replies = []
+    for _ in range(1000):
+        typical = 2000 * rng.lognormvariate(0, 0.6)
+        drawn = [min(MAX_TOKENS - 1, typical * rng.lognormvariate(0, 0.5)) for _ in range(SAMPLES)]
+        lengths = [(int(n) // LENGTH_STEP + 1) * LENGTH_STEP for n in drawn]
+        replies.append((tuple(by_length[n] for n in lengths), max(lengths)))
+    return replies
+
+
+async def drive(replies, engines, groups, steps):
+    """The CPU seconds a step once the slots have filled, and the last step's rollouts."""
+    prompts = [Prompt(str(index), (1,) * 200) for index in range(1000)]
+    pool = EnginePool([lambda: SimulatedEngine(replies)] * engines)
+    ledger = Ledger(PromptCursor(lambda epoch: range(len(prompts))), groups, BOUND)
+    rules = Rules(Sampling(MAX_TOKENS), SAMPLES, max_useless_groups=32 * groups)
+    coordinator = Coordinator(ledger, prompts, CoinFlipEnv(), pool, rules)
+    await pool.start()
+    await asyncio.to_thread(pool.publish, 0, NoWeights())
+    marks = []
+    for step in range(1, BOUND + steps + 2):
+        await coordinator.wait_for_batch()
+        rollouts = await coordinator.take_batch()
+        await asyncio.to_thread(pool.publish, step, NoWeights())
+        await coordinator.published()
+        marks.append(time.process_time())
+    await coordinator.close()
+    await pool.close()
+    return (marks[-1] - marks[BOUND]) / steps, rollouts
+
+
+def cpu_seconds(work):
+    started = time.process_time()
+    work()
+    return round(time.process_time() - started, 3)
+
+
+def measure(replies, engines, groups, steps, repeats):
+    runs = [asyncio.run(drive(replies, engines, groups, steps)) for _ in range(repeats)]
+    seconds, rollouts = median(seconds for seconds, _ in runs), runs[-1][1]
+    del runs
+    tracemalloc.start()
+    asyncio.run(drive(replies, engines, groups, 1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    def pickle_for_broadcast():
+        for group in rollouts.trained:  # One at a time, or pickle would notice that the completions repeat.
+            pickle.dumps(group)
+
+    with tempfile.TemporaryDirectory() as folder:
+        tokens_apart = {
+            "pickle_seconds": cpu_seconds(pickle_for_broadcast),
+            "metrics_seconds": cpu_seconds(lambda: batch_metrics(rollouts)),
+            "write_seconds": cpu_seconds(lambda: write_groups(Path(folder, "step"), rollouts)),
+        }
+    return {
+        "engines": engines,
+        "episodes_a_step": groups * SAMPLES,
+        "cpu_seconds_a_step": round(seconds, 4),
+        "share_of_a_60_second_step": round(seconds / 60, 5),
+        "megabytes_without_tokens": round(peak / 2**20, 1),
+        "tokens_in_the_batch": sum(len(e.completion.tokens) for group in rollouts.trained for e in group.episodes),
+        "tokens_apart": tokens_apart,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    replies = make_replies()
+    sizes = {"tenth": (6, 102), "full": (64, 1024)}
+    print(json.dumps({name: measure(replies, *size, args.steps, args.repeats) for name, size in sizes.items()}))
+
+
+if __name__ == "__main__":
+    main()
