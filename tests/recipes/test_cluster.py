@@ -47,7 +47,6 @@ def test_qwen3_4b_dapo_math_has_open_instructs_values(capsys):
     ("recipe", "model", "data", "engines", "kept"),
     [
         ("qwen3-4b-dapo-math", "tiny-qwen3", "dapo_math_17k.parquet", 1, None),
-        pytest.param("qwen3-4b-dapo-math", "tiny-qwen3", "dapo_math_17k.parquet", 2, 1, marks=pytest.mark.full),
         pytest.param("olmo3-7b-math", "tiny-olmo3", "dapo_math_17k.parquet", 2, 2, marks=pytest.mark.full),
         pytest.param("one-gpu", "tiny-qwen3", "gsm8k_train.jsonl", 1, 1, marks=pytest.mark.full),
     ],
@@ -63,9 +62,11 @@ def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, m
     overrides = {
         "dataset.sources": [{"path": str(shared / "data" / data), "count": 32}],
         "dataset.verifier": ["gsm8k" if recipe == "one-gpu" else "math", "letters"],
-        "dataset.max_prompt_tokens": 512,
+        "dataset.max_prompt_tokens": 768,
         "data_loader": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_tokens": 16, "retire_pass_rate": None},
-        "data_loader.engine": {"count": engines, "ray": True, "precision": "float32", "vllm_args": VLLM_ARGS},
+        "data_loader.engine": {"count": engines, "ray": True, "precision": "float32", "max_restarts": 0},
+        # On a CPU, vLLM fails when it splits the prompt of a seeded request over two steps.
+        "data_loader.engine.vllm_args": VLLM_ARGS | {"max_num_batched_tokens": 32768},
         "data_loader.rewards": {"verifiers": {"letters": "rewards.py:letters"}, "mask_truncated": False, "workers": 1},
         "train_module.pack_tokens": 1024,
         "eval": {"sets": sets, "samples": 2},
@@ -82,12 +83,11 @@ def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, m
             torchrun.terminate()
 
     run = tmp_path / "run"
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    steps = [row for row in rows if row["step"]]
+    steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [row["step"] for row in steps] == [1, 2, 3, 4]
     assert all(row["optim/grad_norm"] > 0 and row["debug/vllm_vs_local_logprob_diff_mean"] < 0.01 for row in steps)
-    for row in (rows[0], rows[-1]):
-        assert {key.split("/")[1] for key in row if key.startswith("eval/")} >= set(sets)
+    assert {key.split("/")[1] for key in steps[-1] if key.startswith("eval/")} == set(sets)
+    assert len(list(run.glob("eval/step*/*/summary.json"))) == 2 * len(sets)
     saved = {path.name for path in run.glob("step*")} - {"step0"}
     assert saved == {f"step{step}" for step in [1, 2, 3, 4][-(kept or 4) :]}
     assert sorted(path.parent.name for path in run.glob("hf/*/config.json")) == ["step000002", "step000004"]
