@@ -159,7 +159,7 @@ def _in_words(summary: dict[str, Any]) -> list[str]:
             )
     if summary["truncation_rate"]:
         lines.append(f"{summary['truncation_rate']:.1%} of the samples were cut off at --max-tokens.")
-    if summary["no_answer_rate"]:
+    if summary["no_answer_rate"] > summary["truncation_rate"]:
         lines.append(
             f"{summary['no_answer_rate']:.1%} gave no final answer. The math verifier needs a box or an 'Answer:' "
             "line, which --chat-template chatml_boxed asks for; --verifier gsm8k takes the last number."

@@ -4,7 +4,6 @@
 way, and `summary.json` is written last: a folder that has it is finished.
 """
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -68,8 +67,10 @@ class EvalFolder:
             file.write(_lines(samples))
 
     def save_partials(self, settings: Mapping[str, Any], partials: Partials) -> None:
-        fields = [field.name for field in dataclasses.fields(Completion)]
-        groups = {name: [[getattr(each, key) for key in fields] for each in group] for name, group in partials.items()}
+        groups = {
+            name: [[list(each.tokens), list(each.logprobs), list(each.versions), each.finish] for each in group]
+            for name, group in partials.items()
+        }
         write_atomically(
             self._unfinished, json.dumps({"format": FORMAT, "settings": settings, "partials": groups}).encode()
         )

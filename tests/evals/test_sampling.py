@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import json
+from array import array
 
 import pytest
 
@@ -9,11 +10,12 @@ from olmo_rl.engines.protocol import Sampling
 from olmo_rl.envs.single_turn import SingleTurnEnv
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.evals import sampling
+from olmo_rl.evals.folder import EvalFolder
 from olmo_rl.evals.sampling import evaluate
 from olmo_rl.evals.summary import compare
 from olmo_rl.nn.hub import load_hf_config, load_tokenizer, model_folder
 from olmo_rl.nn.weights import FolderWeights
-from olmo_rl.types import Episode, Prompt
+from olmo_rl.types import Completion, Episode, Prompt
 
 PROMPTS = [Prompt(f"p{n}", (1, 2, 3 + n)) for n in range(6)]
 LENGTH = 60
@@ -110,6 +112,12 @@ def test_tokens_are_saved_now_and_then_in_case_of_a_kill(tmp_path, monkeypatch):
 
     monkeypatch.setattr(sampling, "SAVE_EVERY", 0.02)
     asyncio.run(asyncio.wait_for(watch(), 60))
+
+
+def test_the_arrays_that_separate_engines_return_are_saved(tmp_path):
+    folder, partial = EvalFolder(tmp_path), Completion(array("i", [7]), array("f", [-0.5]), array("i", [3]))
+    folder.save_partials({"samples": 1}, {"p": (partial,)})
+    assert folder.resume({"samples": 1}) == ({}, {"p": (Completion((7,), (-0.5,), (3,)),)})
 
 
 def test_tokens_of_another_weight_version_are_refused(tmp_path):
