@@ -68,9 +68,7 @@ def head_size(hf_config: Any) -> int:
 def expected_shapes(hf_config: Any) -> dict[str, tuple[int, ...]]:
     """The tensors of a whole update, under their Hugging Face names."""
     if hf_config.model_type not in FAMILIES:
-        raise UsageError(
-            f"The architecture '{hf_config.model_type}' is not supported. Use one of: {', '.join(FAMILIES)}."
-        )
+        raise UsageError(f"The architecture '{hf_config.model_type}' is not one of: {', '.join(FAMILIES)}.")
     family, width, inner = FAMILIES[hf_config.model_type], hf_config.hidden_size, hf_config.intermediate_size
     head = head_size(hf_config)
     queries, keys = hf_config.num_attention_heads * head, hf_config.num_key_value_heads * head
