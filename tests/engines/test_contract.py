@@ -7,6 +7,21 @@ from olmo_rl.engines.config import EngineConfig
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from tests.engines import vllm_on_cpu
 from tests.engines.contract import MAX_LENGTH, MODEL, EngineContract
+from tests.engines.waiting import as_tuples
+
+
+class Unpacking:
+    def __init__(self, pool):
+        self.pool = pool
+
+    def __getattr__(self, name):
+        return getattr(self.pool, name)
+
+    async def generate(self, request):
+        return as_tuples(await self.pool.generate(request))
+
+    async def partials(self):
+        return {name: as_tuples(parts) for name, parts in (await self.pool.partials()).items()}
 
 
 class PoolContract(EngineContract):
@@ -21,7 +36,7 @@ class PoolContract(EngineContract):
             for name, value in vllm_on_cpu.ENVIRONMENT.items():
                 patch.setenv(name, value)
             config = EngineConfig(**{"precision": "float32", **cls.settings}, max_sequences=16, max_restarts=0)
-            yield config.build(load_hf_config(MODEL), model_folder(MODEL), max_length=MAX_LENGTH)
+            yield Unpacking(config.build(load_hf_config(MODEL), model_folder(MODEL), max_length=MAX_LENGTH))
 
 
 class TestEmbedded(PoolContract):

@@ -6,6 +6,8 @@ import functools
 
 import psutil
 
+from olmo_rl.types import Completion
+
 
 def asynchronous(test):
     return functools.wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
@@ -32,3 +34,8 @@ def engine_processes(parent=None):
     children = (parent or psutil.Process()).children(recursive=True)
     hosts = [child for child in children if any("olmo_rl.engines.remote.host" in line for line in living([child]))]
     return sorted(hosts, key=lambda host: (host.create_time(), host.pid))
+
+
+def as_tuples(completions):
+    """A separate engine returns packed arrays, which `bytes` and `pytest.approx` do not take for tuples."""
+    return tuple(Completion(tuple(c.tokens), tuple(c.logprobs), tuple(c.versions), c.finish) for c in completions)

@@ -21,6 +21,7 @@ from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec, HostedEngine
 from olmo_rl.engines.remote.wire import own_address, serve
+from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion
 
 
@@ -83,7 +84,7 @@ class Host:
     async def generate(self, request: Request, key: str) -> tuple[Completion, ...]:
         self._told[key] = [len(part.tokens) for part in request.partial] or [0] * len(request.seeds)
         try:
-            return await self._engine.generate(replace(request, id=key))
+            return tuple(map(packed, await self._engine.generate(replace(request, id=key))))
         finally:
             del self._told[key]
 

@@ -21,6 +21,7 @@ from olmo_rl.engines.remote.spec import EngineSpec
 from olmo_rl.engines.remote.wire import Launch, Peer
 from olmo_rl.engines.vllm.senders import IpcSender, NcclSender
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion, Weights
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class _Sample:
     finish: Any
 
     def completion(self) -> Completion:
-        return Completion(tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), self.finish)
+        return packed(Completion(self.tokens, self.logprobs, self.versions, self.finish))  # type: ignore[arg-type]
 
 
 class RemoteEngine:

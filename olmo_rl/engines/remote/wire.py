@@ -145,6 +145,7 @@ async def serve(target: object) -> NoReturn:
     writer.write(key.encode())
     os.environ["OLMO_RL_ADDRESS"] = writer.get_extra_info("sockname")[0]
     tasks: dict[int, asyncio.Task[None]] = {}
+    shown: set[type] = {RunError}
 
     async def answer(number: int, method: str, args: tuple[Any, ...]) -> None:
         try:
@@ -152,7 +153,8 @@ async def serve(target: object) -> NoReturn:
         except ValueError as error:
             _write(writer, (number, UsageError, str(error)))
         except Exception as error:
-            if not isinstance(error, RunError):
+            if type(error) not in shown:  # One failure reaches every request under way.
+                shown.add(type(error))
                 traceback.print_exc()
             _write(writer, (number, RunError, str(error) or repr(error)))
         finally:

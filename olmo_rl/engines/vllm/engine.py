@@ -71,6 +71,8 @@ class VllmEngine:
             "gpu_memory_utilization": spec.gpu_memory,
             "enable_sleep_mode": spec.sleeps and spec.transport == "ipc",
             "enable_prefix_caching": True,
+            # On a CPU, vLLM dies when it splits the prefill of a seeded request.
+            **({"enable_chunked_prefill": False} if spec.transport == "gloo" else {}),
             "scheduling_policy": "priority",
             "logprobs_mode": "processed_logprobs",  # The default ignores temperature.
             "disable_log_stats": True,

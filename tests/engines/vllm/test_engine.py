@@ -15,7 +15,7 @@ from olmo_rl.engines.protocol import Request, Sampling
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from tests.engines import vllm_on_cpu
-from tests.engines.waiting import asynchronous
+from tests.engines.waiting import as_tuples, asynchronous
 
 PROMPT = tuple(range(3, 73))
 
@@ -67,8 +67,12 @@ async def follows_two_versions(name, settings, *, device="cpu", tolerance=1e-4, 
             await spanning,
             await pool.generate(Request("b", PROMPT, (1,), Sampling(8, temperature=0.7))),
         )
+        # More prompt tokens than one step takes.
+        crowd = [Request(f"c{token}", (token,) * 900, (0,), Sampling(1)) for token in range(8)]
+        assert all(len(one.tokens) == 1 for (one,) in await asyncio.gather(*map(pool.generate, crowd)))
     finally:
         await pool.close()
+    both, later = as_tuples([both, later])
     turn = both.versions.index(1)
     assert turn > 0 and both.versions == (0,) * turn + (1,) * (300 - turn)
     assert both.logprobs[:turn] == pytest.approx(reference_logprobs(old, both.tokens)[:turn], abs=tolerance)
