@@ -11,6 +11,8 @@ from olmo_core.nn.lm_head import LMHeadConfig
 from olmo_core.nn.rope import RoPEConfig, RoPEScalingConfig
 from olmo_core.nn.transformer import TransformerBlockConfig, TransformerBlockType, TransformerConfig
 
+from olmo_rl.nn.families import FAMILIES
+
 _MODULES = {
     "embeddings": "model.embed_tokens",
     "lm_head.norm": "model.norm",
@@ -38,7 +40,7 @@ def hf_name(name: str, hf_config: Any) -> str:
     if module in _MODULES:
         return f"{_MODULES[module]}.{kind}"
     _, layer, module = module.split(".", 2)
-    modules = _BLOCK_MODULES | (_NORMS_AFTER if _is_olmo(hf_config) else _NORMS_BEFORE)
+    modules = _BLOCK_MODULES | (_NORMS_AFTER if FAMILIES[hf_config.model_type].norms_outputs else _NORMS_BEFORE)
     return f"model.layers.{layer}.{modules[module]}.{kind}"
 
 
@@ -46,26 +48,28 @@ def transformer_config(
     hf_config: Any, *, backend: AttentionBackendName = AttentionBackendName.torch, fused_norm: bool = False
 ) -> TransformerConfig:
     """The same architecture, but for Qwen2's output projection, which has a bias here that the builder removes."""
-    olmo = _is_olmo(hf_config)
+    family = FAMILIES[hf_config.model_type]
     # The two plain norms differ only in whether they round to bfloat16 before or after their weight.
-    kind = LayerNormType.fused_rms if fused_norm else LayerNormType.rms if olmo else LayerNormType.qwen_rms
-    norm = LayerNormConfig(name=kind, eps=hf_config.rms_norm_eps, bias=False)
+    plain = LayerNormType.rms if family.norms_outputs else LayerNormType.qwen_rms
+    norm = LayerNormConfig(
+        name=LayerNormType.fused_rms if fused_norm else plain, eps=hf_config.rms_norm_eps, bias=False
+    )
 
     def block(layer_type: str) -> TransformerBlockConfig:
         attention = AttentionConfig(
             n_heads=hf_config.num_attention_heads,
             n_kv_heads=hf_config.num_key_value_heads,
             head_dim=getattr(hf_config, "head_dim", None),
-            bias=hf_config.model_type == "qwen2" or hf_config.attention_bias,
+            bias=family.qkv_bias or hf_config.attention_bias,
             rope=_rope_config(hf_config, layer_type),
-            qk_norm=norm if olmo or hf_config.model_type == "qwen3" else None,
-            use_head_qk_norm=hf_config.model_type == "qwen3",
+            qk_norm=norm if family.qk_norm else None,
+            use_head_qk_norm=family.qk_norm == "each head",
             backend=backend,
         )
         if layer_type == "sliding_attention":
             attention.sliding_window = SlidingWindowAttentionConfig([hf_config.sliding_window], False, False)
         return TransformerBlockConfig(
-            name=TransformerBlockType.reordered_norm if olmo else TransformerBlockType.default,
+            name=TransformerBlockType.reordered_norm if family.norms_outputs else TransformerBlockType.default,
             sequence_mixer=attention,
             feed_forward=FeedForwardConfig(hf_config.intermediate_size, bias=getattr(hf_config, "mlp_bias", False)),
             layer_norm=norm,
@@ -81,10 +85,6 @@ def transformer_config(
         lm_head=LMHeadConfig(layer_norm=norm, bias=False),
         tie_word_embeddings=hf_config.tie_word_embeddings,
     )
-
-
-def _is_olmo(hf_config: Any) -> bool:
-    return hf_config.model_type in ("olmo2", "olmo3")
 
 
 @dataclass

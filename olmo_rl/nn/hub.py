@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.nn.families import FAMILIES
 from olmo_rl.nn.presets import PUBLISHED, RANDOM, preset_name, random_preset_config
 from olmo_rl.nn.tiny import TINY_MODELS, random_model_folder, tiny_folder
 
 log = logging.getLogger(__name__)
-
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "olmo2", "olmo3")
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -68,11 +67,11 @@ def load_hf_config(name: str) -> Any:
 
     folder = model_folder(name, weights=False)
     fields = _read_json(folder / "config.json")
-    if fields.get("model_type") not in MODEL_TYPES:
+    if str(fields.get("model_type")) not in FAMILIES:
         architecture = ", ".join(fields.get("architectures") or []) or "unknown"
         raise UsageError(
             f"The model '{name}' has the architecture {architecture} (model_type '{fields.get('model_type')}'), "
-            f"which is not supported. Supported model types: {', '.join(MODEL_TYPES)}."
+            f"which is not supported. Supported model types: {', '.join(FAMILIES)}."
         )
     if fields.get("quantization_config"):
         raise UsageError(f"The model '{name}' is quantized, and cannot be trained. Use its unquantized version.")

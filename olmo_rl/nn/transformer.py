@@ -11,6 +11,7 @@ from torch import Tensor
 from olmo_rl.nn.architecture import transformer_config
 from olmo_rl.nn.attention import PackedAttention, PackView, flash_backend
 from olmo_rl.nn.config import LoraConfig
+from olmo_rl.nn.families import FAMILIES
 from olmo_rl.nn.heads import LogprobHead, ScoreHead
 from olmo_rl.nn.lora import add_adapters
 from olmo_rl.nn.packing import Pack
@@ -70,7 +71,7 @@ def build_transformer(
     model.lm_head.__class__ = LogprobHead
     for block in model.blocks.values():
         block.attention.__class__ = PackedAttention
-        if hf_config.model_type == "qwen2":
+        if FAMILIES[hf_config.model_type].qkv_bias:
             block.attention.w_out.bias = None
     if scalar_head:
         model.lm_head, model.tie_word_embeddings = ScoreHead(model.lm_head.norm, model.d_model), False

@@ -88,7 +88,6 @@ def time_witness(learner, data):
 
 
 def shared(args):
-    tune_cpu(torch.get_num_threads())
     learner = LearnerConfig(precision="float32").build(ModelConfig(args.model))
     data = make_data(1, 256, 8, 96, learner.model.vocab_size)
 
@@ -114,7 +113,6 @@ def shared(args):
 
 
 def small(args):
-    tune_cpu(torch.get_num_threads())
     lora = LoraConfig(args.lora_rank) if args.lora_rank else None
     learner = LearnerConfig(max_grad_norm=1.0).build(ModelConfig(args.model, lora))
     data = make_data(8, 25, 8, 10, learner.model.vocab_size)
@@ -149,4 +147,5 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--lora-rank", type=int, help="for the small case")
     arguments = parser.parse_args()
+    tune_cpu(torch.get_num_threads())  # The allocator settings of a run.
     print(json.dumps({"threads": torch.get_num_threads(), arguments.case: cases[arguments.case](arguments)}, indent=2))
