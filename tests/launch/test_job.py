@@ -99,7 +99,8 @@ def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, tmp_path
     with Replicas(command, task["replicas"], tmp_path, **variables) as job:
         assert job.statuses() == [0, 0]
     rows = metrics()
-    assert rows[: len(before)] == before and [row["step"] for row in rows] == list(range(1, 16))
+    assert [row["step"] for row in rows] == list(range(1, 16))
+    assert all(old.items() <= new.items() for old, new in zip(before, rows, strict=False))  # It adds the time to load.
     assert fmean(row["scores"] for row in rows[-3:]) > fmean(row["scores"] for row in rows[:3]) + 0.3
     assert main(["audit", str(run)]) == 0
     assert Path((run / "package.txt").read_text()).is_relative_to(scratch)

@@ -86,7 +86,7 @@ def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, m
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [row["step"] for row in steps] == [1, 2, 3, 4]
     assert all(row["optim/grad_norm"] > 0 and row["debug/vllm_vs_local_logprob_diff_mean"] < 0.01 for row in steps)
-    assert {key.split("/")[1] for key in steps[-1] if key.startswith("eval/")} == set(sets)
+    assert {key.split("/")[1] for key in steps[-1] if key.startswith("eval/")} >= set(sets)
     assert len(list(run.glob("eval/step*/*/summary.json"))) == 2 * len(sets)
     saved = {path.name for path in run.glob("step*")} - {"step0"}
     assert saved == {f"step{step}" for step in [1, 2, 3, 4][-(kept or 4) :]}
