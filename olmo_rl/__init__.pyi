@@ -19,6 +19,7 @@ from .rewards.config import VerifierConfig as VerifierConfig
 from .run.config import RunConfig as RunConfig
 from .run.reward_config import RewardModelRunConfig as RewardModelRunConfig
 from .run.start import start_run as start_run
+from .train.diagnostics import DiagnosticsCallback as DiagnosticsCallback
 from .train.eval_callback import EvalCallback as EvalCallback
 from .train.export_callback import ExportCallback as ExportCallback
 from .train.keepalive import KeepaliveCallback as KeepaliveCallback
@@ -26,6 +27,7 @@ from .train.policy_module import PolicyTrainModuleConfig as PolicyTrainModuleCon
 from .train.reward_loader import PreferenceDataLoaderConfig as PreferenceDataLoaderConfig
 from .train.reward_module import RewardTrainModuleConfig as RewardTrainModuleConfig
 from .train.rollout_config import RolloutDataLoaderConfig as RolloutDataLoaderConfig
+from .train.wandb_callback import WandBRunCallback as WandBRunCallback
 from .types import Datum as Datum
 
 __version__: str

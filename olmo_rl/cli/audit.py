@@ -1,6 +1,9 @@
 """Prove that each sample was trained on as often as planned. Exit status 1 if not."""
 
 import argparse
+import contextlib
+
+from olmo_rl.errors import UsageError
 
 EXAMPLE = "olmo-rl audit runs/tiny"
 
@@ -12,7 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_rl.store.audit import audit
     from olmo_rl.store.folder import RunFolder
+    from olmo_rl.store.metrics import read_metrics
 
-    verdict = audit(RunFolder.existing(args.run))
-    print(*verdict.problems, verdict.summary(), sep="\n")
+    folder = RunFolder.existing(args.run)
+    if any("scores" not in row for row in read_metrics(folder.metrics)[:1]):
+        raise UsageError(f"{args.run} did not sample rollouts, so there is nothing to audit.")
+    verdict = audit(folder)
+    with contextlib.suppress(BrokenPipeError):  # The status is the verdict, whatever became of the output.
+        print(*verdict.problems, verdict.summary(), sep="\n", flush=True)
     return 1 if verdict.problems else 0

@@ -70,6 +70,7 @@ def _evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     from olmo_rl.evals.summary import check_same_problems
     from olmo_rl.nn.hub import load_hf_config, load_tokenizer, stop_tokens
     from olmo_rl.rewards.config import RewardConfig
+    from olmo_rl.run.named_model import NamedModel
     from olmo_rl.run.overrides import override, parse_flags
 
     changes = dict(parse_flags(args.overrides))
@@ -83,7 +84,7 @@ def _evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     if "" in args.stop:
         raise UsageError("--stop must not be empty.")
 
-    model = _Model(args.model)
+    model = NamedModel(args.model)
     load_hf_config(model.base)
     data = PromptDatasetConfig(
         max_prompt_tokens=args.max_prompt_tokens,
@@ -104,44 +105,6 @@ def _evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     out = args.out or Path("evals", f"{Path(args.model).name}-{source_label(args.data)}-{checksum:08x}")
     summary = EvalFolder(out).summary(settings)
     return out, summary or evaluate_model(model.write, prompts, engine, rewards, out=out, **plan)
-
-
-class _Model:
-    """A model by any of its kinds of name. `base` has its config and tokenizer."""
-
-    def __init__(self, name: str) -> None:
-        from olmo_rl.nn.hub import model_folder, weight_files
-        from olmo_rl.store.files import read_json
-        from olmo_rl.store.folder import RunFolder
-        from olmo_rl.store.model_record import read_model_record
-
-        path = Path(name).expanduser()
-        if steps := RunFolder(path).checkpoint_steps():
-            path = RunFolder(path).checkpoint(steps[-1])
-        elif RunFolder(path).metrics.is_file():
-            raise UsageError(f"The run {name} has no checkpoint yet.")
-        self._checkpoint = path.resolve() if (path / "model_and_optim").is_dir() else None
-        self.base, self.identity = name, name
-        self.prompting: dict[str, Any] = {}
-        if self._checkpoint:
-            self.base = read_model_record(path)["name"]
-            if (run_config := RunFolder(self._checkpoint.parent).config).is_file():
-                self.prompting = read_json(run_config).get("dataset") or {}
-        if path.is_dir():
-            # New weights in the same place are another model, whose evaluation must not be taken from the old one's.
-            files = list((path / "model_and_optim").iterdir()) if self._checkpoint else weight_files(model_folder(name))
-            self.identity = f"{path.resolve()} (written at {max(file.stat().st_mtime for file in files):.3f})"
-
-    def write(self, scratch: Path) -> Path:
-        """A Hugging Face folder with the weights, which may be under `scratch`."""
-        from olmo_rl.nn.hub import model_folder
-
-        if self._checkpoint is None:
-            return model_folder(self.base)
-        from olmo_rl.run.export import export_run
-
-        export_run(self._checkpoint, scratch / "model", merge=True)
-        return scratch / "model"
 
 
 def _in_words(summary: dict[str, Any]) -> list[str]:

@@ -7,7 +7,6 @@ its parser does not know as `args.overrides`.
 
 import argparse
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -28,8 +27,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"olmo-rl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if importlib.util.find_spec(f"olmo_rl.cli.{name}") is None:
-            continue
         module = importlib.import_module(f"olmo_rl.cli.{name}")
         command = commands.add_parser(
             name,

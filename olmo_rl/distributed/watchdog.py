@@ -65,12 +65,12 @@ class Watchdog:
         own = f"Rank {self._control.rank} failed while {self.phase}: {text}"
         if not is_explained and self._peers and _LOST_PEER.search(str(error)):
             own = self._name_the_dead() or own
-            _tell_torchrun(first := self._post_cause(own))
+            tell_torchrun(first := self._post_cause(own))
             return first
         first = self._post_cause(own)
         if self._peers:
             time.sleep(3 * TICK_SECONDS)  # The store may live in this process: let the others read it first.
-        _tell_torchrun(first)
+        tell_torchrun(first)
         return None if first == own else first
 
     def _name_the_dead(self) -> str | None:
@@ -133,12 +133,12 @@ class Watchdog:
         return None
 
     def _exit(self, cause: str) -> None:
-        _tell_torchrun(cause)
+        tell_torchrun(cause)
         os.write(2, f"olmo-rl: error: {cause}\n".encode(errors="replace"))
         os._exit(1)
 
 
-def _tell_torchrun(cause: str) -> None:
+def tell_torchrun(cause: str) -> None:
     """torchrun prints last, and ends with what its first failed worker recorded."""
     if os.environ.get("TORCHELASTIC_ERROR_FILE"):
         try:

@@ -119,6 +119,7 @@ def engine_variables(spec: EngineSpec) -> dict[str, str]:
     if spec.kind == "vllm":
         # An engine never spans machines, so its own processes can meet on loopback.
         variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or merely asking for a GPU would spoil vLLM's fork.
         variables["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING")
     if spec.transport == "ipc":
         # CUDA handles are pickled, on a private socket. Sleeping needs vLLM's own allocator, not the learner's.

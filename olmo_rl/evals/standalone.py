@@ -9,19 +9,18 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.envs.single_turn import SingleTurnEnv
-from olmo_rl.errors import UsageError
 from olmo_rl.evals.sampling import evaluate
 from olmo_rl.nn.hub import load_hf_config
 from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.rewards.config import RewardConfig
 from olmo_rl.rewards.scorer import Scorer
+from olmo_rl.store.files import lock_folder
 
 
 def evaluate_model(
@@ -34,14 +33,7 @@ def evaluate_model(
     **plan: Any,
 ) -> dict[str, Any]:
     """`fetch` returns the model's folder, given a scratch folder. `plan` is the rest of `evaluate`'s arguments."""
-    lock = FileLock(out / ".lock", timeout=0)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise UsageError(f"Another evaluation is using {out}. Stop it, or choose another --out.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot write in {out}: {error.strerror}. Choose another --out.") from None
+    lock = lock_folder(out, "evaluation", "--out")
     try:
         with tempfile.TemporaryDirectory(prefix="olmo-rl-eval-") as scratch:
             scorer = rewards.build(plan["sampling"].max_tokens)

@@ -15,7 +15,7 @@ from torch import Tensor
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.config import LearnerConfig
-from olmo_rl.learner.export import export_model, saved_shapes
+from olmo_rl.learner.export import check_saved_shapes, export_model
 from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.sharded import Pass, ShardedModel, copy_into
@@ -225,9 +225,7 @@ class Learner:
 
     def load_state(self, folder: str | Path, *, optim: bool = True) -> None:
         """Reads a `save_state` folder or a run's `step{N}` folder, written by any number of ranks."""
-        saved = saved_shapes(Path(folder))
-        if saved != {name: tuple(parameter.shape) for name, parameter in self._trained.items()}:
-            raise UsageError(f"{folder} was saved from another model, or with other LoRA settings.")
+        check_saved_shapes(Path(folder), self._trained)
         state = self.state_dict(optim)
         checkpoint.load_state_dict(Path(folder, "model_and_optim"), state)
         self.load_state_dict(state)

@@ -77,6 +77,11 @@ def export_model(
     barrier()
 
 
+def check_saved_shapes(folder: Path, parameters: Mapping[str, torch.Tensor]) -> None:
+    if saved_shapes(folder) != {name: tuple(parameter.shape) for name, parameter in parameters.items()}:
+        raise UsageError(f"{folder} was saved from another model, or with other LoRA settings.")
+
+
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """The trained parameters in a checkpoint."""
     if not (folder / "model_and_optim" / ".metadata").is_file():

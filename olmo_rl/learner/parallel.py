@@ -71,6 +71,9 @@ class Ranks:
         if config.ac_config is not None:
             model.apply_activation_checkpointing(**config.ac_config.as_dict(recurse=False))
         if config.compile_model and self.device.type == "cuda":
+            # Windows, filler passes and no-grad passes each add variants. Past the limit, blocks would run eagerly
+            # and ignore the activation budget.
+            torch.compiler.config.recompile_limit = max(64, torch.compiler.config.recompile_limit)
             model.apply_compile()
         elif config.compile_model:
             log.warning("compile_model has no effect without a GPU")

@@ -1,12 +1,11 @@
 """Small random models with a byte-level tokenizer, made on demand, so that trying things needs no download."""
 
-import os
-import shutil
-import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from olmo_rl.store.cache import cached_folder
 
 _VERSION = 1
 """Part of the cache's path: raise it when a model changes."""
@@ -50,22 +49,13 @@ def tiny_folder(name: str) -> Path:
 
 
 def random_model_folder(name: str, hf_config: Callable[[], Any]) -> Path:
-    """A cached Hugging Face folder with seeded random weights. Processes may race to make it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "olmo-rl" / f"models-v{_VERSION}"
-    folder = cache / name
-    if not folder.is_dir():
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=cache))
-        try:
-            _write_model(hf_config(), draft)
-            _write_tokenizer(draft)
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():
-                raise
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    return folder
+    """A cached Hugging Face folder with seeded random weights."""
+
+    def fill(folder: Path) -> None:
+        _write_model(hf_config(), folder)
+        _write_tokenizer(folder)
+
+    return cached_folder(f"models-v{_VERSION}/{name}", fill)
 
 
 def _write_model(hf_config: Any, folder: Path) -> None:

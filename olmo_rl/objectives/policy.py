@@ -61,8 +61,8 @@ class PolicyLossConfig(Config):
         for name in ("clip_low", "clip_high", "kl_weight", "rho_floor"):
             if (getattr(self, name) or 0) < 0:
                 raise UsageError(f"loss.{name} must be 0 or more.")
-        if self.rho_cap is not None and self.rho_cap <= (self.rho_floor or 0):
-            raise UsageError("loss.rho_cap must be above 0 and above loss.rho_floor.")
+        if self.rho_cap is not None and (self.rho_cap <= 0 or self.rho_cap < (self.rho_floor or 0)):
+            raise UsageError("loss.rho_cap must be above 0, and at least loss.rho_floor.")
 
     def __call__(self, new: Tensor, entropy: Tensor, inputs: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """`inputs` has the sampler's `logprobs`, `advantages` and `weights`; and may have `old` and `reference`."""

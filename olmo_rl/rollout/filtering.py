@@ -63,7 +63,7 @@ def explain_drought(groups: Sequence[Group]) -> NothingToLearn:
                 *examples,
                 "Likely causes:",
                 *(f"  - {cause}" for likely, cause in causes if likely),
-                "To wait longer, raise data_loader.max_useless_groups.",
+                "Other prompts or sampling need a new --save-folder. To go on, raise data_loader.max_useless_groups.",
             ]
         ),
         solved=False,

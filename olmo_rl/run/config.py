@@ -19,12 +19,12 @@ from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.store.files import check_format
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.rollouts import read_table
+from olmo_rl.store.settings import check_settings
 from olmo_rl.train.diagnostics import DiagnosticsCallback
 from olmo_rl.train.eval_callback import EvalCallback
 from olmo_rl.train.export_callback import ExportCallback
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
 from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
-from olmo_rl.train.rollout_loader import check_settings
 from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 FORMAT = 1

@@ -6,17 +6,14 @@ from olmo_rl.errors import UsageError
 from olmo_rl.learner.export import export_checkpoint
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.run.codec import decode
-from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.folder import find_checkpoint
 from olmo_rl.store.model_record import read_model_record
 
 
 def export_run(run_or_checkpoint: Path, out: Path, merge: bool = False) -> Path:
     """Exports a `step{N}` folder, or a run's latest one, and returns which it was."""
-    checkpoint, folder = run_or_checkpoint, RunFolder(run_or_checkpoint)
-    if not (checkpoint / "model_and_optim").is_dir():
-        if not (steps := folder.checkpoint_steps()):
-            raise UsageError(f"{run_or_checkpoint} is neither a checkpoint nor a run folder that holds one.")
-        checkpoint = folder.checkpoint(steps[-1])
+    if (checkpoint := find_checkpoint(run_or_checkpoint)) is None:
+        raise UsageError(f"{run_or_checkpoint} is neither a checkpoint nor a run folder that holds one.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or choose another place.")
     export_checkpoint(decode(read_model_record(checkpoint), ModelConfig, "model"), checkpoint, out, merge=merge)

@@ -3,6 +3,9 @@
 import contextlib
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from olmo_core.train import Trainer
@@ -16,7 +19,24 @@ from olmo_rl.run.logs import logging_to
 from olmo_rl.run.process import join_ranks, tune_cpu
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
-from olmo_rl.train.rollout_loader import check_settings
+from olmo_rl.store.settings import check_settings
+from olmo_rl.train.bookkeeping import check_load_path
+
+
+@dataclass
+class _ConfigRecord(Callback):
+    """A resumed run replaces `config.json` only when it trains, so the file never has settings that did not."""
+
+    path: Path
+    text: str | None
+
+    def write(self) -> None:
+        if self.text is not None:
+            write_atomically(self.path, self.text.encode())
+        self.text = None
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self.write()
 
 
 def start_run(config: BaseRunConfig, callbacks: Mapping[str, Callback] | None = None) -> Trainer:
@@ -35,6 +55,8 @@ def fit(config: BaseRunConfig, build: Callable[..., Trainer], callbacks: Mapping
         resumes = bool(folder.checkpoint_steps())
         if earlier is not None and resumes:
             check_settings(encode(earlier.fixed_settings()), encode(config.fixed_settings()))
+        if config.trainer.load_path is not None:
+            check_load_path(config.trainer.load_path, config.trainer.save_folder)
         threads = config.threads or (earlier and resumes and earlier.threads) or torch.get_num_threads()
         config = config.replace(threads=threads)
         tune_cpu(threads)
@@ -43,9 +65,12 @@ def fit(config: BaseRunConfig, build: Callable[..., Trainer], callbacks: Mapping
 
         trainer = build(config)
         if rank == 0:
-            if earlier is not None and not resumes and config_json(earlier) != config_json(config):
-                shutil.rmtree(folder.path / "eval", ignore_errors=True)  # Step 0 of another config.
-            write_atomically(folder.config, config_json(config).encode())
+            record = _ConfigRecord(folder.config, config_json(config))
+            trainer.add_callback("olmo_rl_config", record)
+            if earlier is None or not resumes:
+                if earlier is not None and config_json(earlier) != record.text:
+                    shutil.rmtree(folder.evaluation(0, ""), ignore_errors=True)  # That was another config's.
+                record.write()
         for name, callback in callbacks.items():
             trainer.add_callback(name, callback)
         trainer.fit()

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from olmo_rl.errors import RunError, UsageError
 
 
@@ -37,6 +39,19 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def lock_folder(path: Path, user: str, flag: str) -> BaseFileLock:
+    """Keeps other processes out until it is released or this process ends. This process may take it again."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.resolve() / ".lock", is_singleton=True, thread_local=False)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"Another {user} is using {path}. Stop it, or choose another {flag}.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write in {path}: {error.strerror}. Choose another {flag}.") from None
+    return lock
 
 
 def check_format(path: Path | str, found: object, known: int) -> None:

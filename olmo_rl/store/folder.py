@@ -1,14 +1,20 @@
 """Where things are in a run folder."""
 
+import itertools
+import logging
 import re
 import shutil
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock
 
 from olmo_rl.errors import UsageError
+from olmo_rl.store.files import lock_folder
+
+log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.parquet"
+_CHECKPOINT_PART = re.compile(r"train|model_and_optim|ledger\.parquet|model\.json|tmp\w+|\..*")
 
 
 class RunFolder:
@@ -48,16 +54,7 @@ class RunFolder:
         return sorted(step for step, path in _by_step(self.path) if (path / ".metadata.json").is_file())
 
     def lock(self) -> BaseFileLock:
-        """Keeps other runs out until it is released or this process ends. This process may take it again."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path.resolve() / ".lock", is_singleton=True, thread_local=False)
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UsageError(f"Another run is using {self.path}. Stop it, or choose another --save-folder.") from None
-        except OSError as error:
-            raise UsageError(f"Cannot write in {self.path}: {error.strerror}. Choose another --save-folder.") from None
-        return lock
+        return lock_folder(self.path, "run", "--save-folder")
 
     def roll_back(self, step: int) -> None:
         """Removes what a run wrote after the checkpoint of `step`, and checkpoints that it did not finish."""
@@ -67,11 +64,34 @@ class RunFolder:
                 f"{self.path} holds a checkpoint of step {whole[-1]}, but this run starts at step {step} and would "
                 "overwrite its records. Let it load the checkpoint, or choose another --save-folder."
             )
-        doomed = [path for at, path in _by_step(self.path) if at not in whole or path.name.endswith("-tmp")]
-        for name in ("rollouts", "witness", "eval", "hf"):
-            doomed += [path for at, path in _by_step(self.path / name) if at > step]
-        for path in doomed:
+        for at, path in _by_step(self.path):
+            is_unfinished = at not in whole or path.name.endswith("-tmp")
+            if is_unfinished and path.is_dir() and all(_CHECKPOINT_PART.fullmatch(p.name) for p in path.iterdir()):
+                shutil.rmtree(path)
+        folders = ("rollouts", "witness", "eval", "hf")
+        later = [path for name in folders for at, path in _by_step(self.path / name) if at > step]
+        if not whole:
+            self._set_aside(later + [self.metrics] * (self.metrics.exists() and self.metrics.stat().st_size > 0))
+            return
+        for path in later:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _set_aside(self, paths: list[Path]) -> None:
+        """With no checkpoint beside them, these may be a finished run's only results, or not ours at all."""
+        if paths:
+            aside = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
+            for path in paths:
+                (target := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+            log.warning(f"With no checkpoint to resume, the run starts anew. Earlier records are now in {aside}.")
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The path itself if it is a checkpoint, or the last one of the run that it holds."""
+    if (path / "model_and_optim").is_dir():
+        return path
+    steps = RunFolder(path).checkpoint_steps()
+    return RunFolder(path).checkpoint(steps[-1]) if steps else None
 
 
 def _by_step(folder: Path) -> list[tuple[int, Path]]:

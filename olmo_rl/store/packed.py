@@ -13,7 +13,7 @@ class Packed(array):
     __slots__ = ()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, tuple | array) and tuple(self) == tuple(other)
+        return tuple(self) == (tuple(other) if isinstance(other, array) else other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -1,7 +1,9 @@
 """What every train module here does: a `Learner` inside the stock Trainer, with bookkeeping that cannot hang."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +20,7 @@ from olmo_rl.distributed.watchdog import Watchdog
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
-from olmo_rl.nn.weights import save_hf_folder
+from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.store.files import write_error
 from olmo_rl.store.model_record import write_model_record
 from olmo_rl.train.bookkeeping import BookkeepingCallback, set_trainer_options
@@ -69,6 +71,21 @@ class LearnerTrainModule(TrainModule):
         self.trainer.add_callback("olmo_rl_keepalive", KeepaliveCallback())
         self.trainer.add_callback("olmo_rl_bookkeeping", self.bookkeeping)
         self.trainer.add_callback("olmo_rl_run_folder", self._run_folder)
+        patched: Any = self.trainer
+        patched.fit = functools.partial(self._fit_and_close, self.trainer.fit)
+
+    def _fit_and_close(self, fit: Callable[[], None]) -> None:
+        """The Trainer closes no callback after an error in loading a checkpoint, or in the final save."""
+        try:
+            fit()
+        except BaseException as error:
+            if not self.bookkeeping.closed:
+                own = [callback for name, callback in self.trainer.callbacks.items() if name.startswith("olmo_rl_")]
+                for callback in own:
+                    callback.on_error(error)
+                for callback in own:
+                    callback.close()
+            raise
 
     def pre_train(self) -> None:
         self._run_folder.adopt_checkpoints()
@@ -78,6 +95,8 @@ class LearnerTrainModule(TrainModule):
         """How the run ended. A task that is solved early counts as finished."""
         if self.bookkeeping.raised or self.bookkeeping.failure is not None:
             return "failed"
+        if self.bookkeeping.cut_short:
+            return "interrupted"
         is_complete = self.trainer.global_step >= (self.trainer.max_steps or 0)
         return "finished" if is_complete or self.bookkeeping.solved or not self.trainer.is_canceled else "interrupted"
 
@@ -101,7 +120,7 @@ class LearnerTrainModule(TrainModule):
 
     def export(self, out: Path) -> None:
         """Writes the current weights as a Hugging Face folder. All ranks call it."""
-        save_hf_folder(self.learner.weights(), self.model_config.engine_config(), self.model_config.name, out)
+        self.learner.export(out, merge=True)
 
     def zero_grads(self) -> None:
         self.learner.zero_grads()
@@ -128,6 +147,7 @@ class LearnerTrainModule(TrainModule):
         self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any
     ) -> None:
         state = self.state_dict(optim=load_optim_state)
+        check_saved_shapes(Path(folder).parent, state["model"])
         load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
         self.load_state_dict(state)
 

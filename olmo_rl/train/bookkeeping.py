@@ -6,6 +6,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -21,8 +22,9 @@ from olmo_core.train.callbacks import (
 )
 
 from olmo_rl.distributed.control import ControlGroup
-from olmo_rl.distributed.watchdog import Watchdog
+from olmo_rl.distributed.watchdog import Watchdog, tell_torchrun
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.store.folder import RunFolder, find_checkpoint
 from olmo_rl.train import _upstream
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,12 @@ _REDUCERS: dict[ReduceType, Callable[[list[float]], float]] = {
     ReduceType.max: max,
     ReduceType.l2_norm: lambda values: math.hypot(*values),
 }
+
+
+def check_load_path(load_path: str, save_folder: str) -> None:
+    """The Trainer would go on from the base model, with a warning that is easily missed."""
+    if find_checkpoint(Path(load_path)) is None and not RunFolder(save_folder).checkpoint_steps():
+        raise UsageError(f"trainer.load_path is {load_path}, which is no checkpoint and holds none.")
 
 
 def set_trainer_options(trainer: Trainer) -> None:
@@ -57,7 +65,9 @@ def set_trainer_options(trainer: Trainer) -> None:
     require(trainer, "cancel_check_interval", 1, "a preempted job has seconds to save")
     require(trainer, "metrics_collect_interval", 1, "a step's metrics belong in its checkpoint's past")
     if trainer.load_path is not None:
+        check_load_path(str(trainer.load_path), trainer.save_folder)
         require(trainer, "load_trainer_state", False, "a new save folder is a new run, from step 0")
+        require(trainer, "load_optim_state", False, "the new run may have another optimizer or reference")
     duration = trainer.max_duration
     if duration.unit == DurationUnit.epochs and (steps := trainer.data_loader.total_batches) is not None:
         require(trainer, "max_duration", Duration.steps(duration.value * steps), "the loader may never end an epoch")
@@ -95,6 +105,9 @@ class BookkeepingCallback(Callback):
     """Raised once the run has saved and closed."""
     raised: bool = False
     """The Trainer is unwinding from an exception."""
+    closed: bool = False
+    cut_short: bool = False
+    """A signal or a cancellation ended a wait for a batch or an evaluation."""
     solved: bool = False
     """The run stopped early because there is nothing left to learn."""
 
@@ -127,8 +140,12 @@ class BookkeepingCallback(Callback):
                 _upstream.remove_surplus_checkpoints(callback)
 
     def close(self) -> None:
+        self.closed = True
+        if not self.raised:
+            self.control.gather(None)  # A rank that left first would look dead to one that is still closing engines.
         self.watchdog.stop()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if self.failure is not None:
+            tell_torchrun(self.failure)
             raise RunError(self.failure)

@@ -1,14 +1,19 @@
 """Evaluation during training: on the training engines, while the learner waits, so on one weight version."""
 
+import shutil
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from olmo_core.train.callbacks import Callback
 
 from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.engines.protocol import Engine
+from olmo_rl.envs.protocol import Env
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
-from olmo_rl.evals.sampling import evaluate
+from olmo_rl.evals.folder import EvalFolder
+from olmo_rl.evals.sampling import evaluate, evaluation_settings
 from olmo_rl.train import _upstream
 from olmo_rl.train.rollout_loader import RolloutDataLoader
 
@@ -47,24 +52,30 @@ class EvalCallback(Callback):
             self._loader.module.record_metrics(self._loader.wait("evaluating", self._sample_all) or {})
 
     async def _sample_all(self) -> dict[str, float]:
-        loader, started = self._loader, time.perf_counter()
+        started = time.perf_counter()
         metrics: dict[str, float] = {}
-        async with loader.borrow_engines() as (env, engine):
-            for name, prompts in self.sets.items():
-                summary = await evaluate(
-                    prompts,
-                    env,
-                    engine,
-                    sampling=self.config.sampling(loader.sampling),
-                    samples=self.config.samples,
-                    seed=loader.config.seed,
-                    out=loader.folder.evaluation(self.step, name),
-                    version=self.step,
-                )
-                for key, value in summary.items():
-                    if not isinstance(value, float):
-                        continue
-                    metrics[f"eval/{name}/{key}"] = value
-                    # Over all sets, under the name that open-instruct's dashboards use.
-                    metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.sets)
+        async with self._loader.borrow_engines() as (env, engine):
+            for name in self.sets:
+                for key, value in (await self._sample(name, env, engine)).items():
+                    if isinstance(value, float):
+                        metrics[f"eval/{name}/{key}"] = value
+                        # Over all sets, under the name that open-instruct's dashboards use.
+                        metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.sets)
         return metrics | {"time/evaluation": time.perf_counter() - started}
+
+    async def _sample(self, name: str, env: Env, engine: Engine) -> dict[str, Any]:
+        loader, out = self._loader, self._loader.folder.evaluation(self.step, name)
+        plan: dict[str, Any] = {
+            "sampling": self.config.sampling(loader.sampling),
+            "samples": self.config.samples,
+            "seed": loader.config.seed,
+            "version": self.step,
+        }
+        # A resume may change the evaluation's settings. What is finished stands; what is not starts again.
+        if (finished := EvalFolder(out).summary()) is not None:
+            return finished
+        try:
+            EvalFolder(out).summary(evaluation_settings(self.sets[name], **plan))
+        except UsageError:
+            shutil.rmtree(out)
+        return await evaluate(self.sets[name], env, engine, out=out, **plan)

@@ -60,7 +60,7 @@ class GroupLoader(DataLoaderBase):
         """Runs on every way out, so it makes no collective."""
 
     def _iter_batches(self) -> Iterator[dict[str, Any]]:
-        if self._epoch is None or not hasattr(self, "module"):
+        if not hasattr(self, "module"):
             raise RuntimeError("This loader works inside a Trainer whose train module is a PolicyTrainModule.")
         while True:
             self.rollouts = rollouts = self.next_rollouts()
@@ -76,7 +76,7 @@ class GroupLoader(DataLoaderBase):
             self.module.trainer.cancel_run(self.ended, no_sync=True)
 
     def reshuffle(self, epoch: int | None = None, **_: Any) -> None:
-        self._epoch = epoch or 1
+        """The order of prompts is the ledger's affair."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

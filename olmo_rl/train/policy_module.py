@@ -141,8 +141,9 @@ class PolicyTrainModule(LearnerTrainModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({name: part for name, part in state_dict.items() if name != "reference"})
-        if self.reference is not None and "reference" in state_dict:
-            self.reference.load_state_dict(state_dict["reference"])
+        if self.reference is not None:
+            # A run that starts from another's weights measures its divergence from those.
+            self.reference.load_state_dict(state_dict.get("reference", state_dict["model"]))
 
     def save_state_dict_direct(self, folder: Path, **options: Any) -> None:
         super().save_state_dict_direct(folder, **options)

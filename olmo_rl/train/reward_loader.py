@@ -12,7 +12,7 @@ from olmo_core.distributed.utils import get_rank, get_world_size
 
 from olmo_rl.data.preferences import PreferenceDataset
 from olmo_rl.errors import UsageError
-from olmo_rl.train.rollout_loader import check_settings
+from olmo_rl.store.settings import check_settings
 
 
 @dataclass

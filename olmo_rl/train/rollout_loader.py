@@ -26,6 +26,7 @@ from olmo_rl.rollout.filtering import NothingToLearn
 from olmo_rl.rollout.ledger import Ledger
 from olmo_rl.store.folder import LEDGER_FILE
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups, write_groups
+from olmo_rl.store.settings import check_settings
 from olmo_rl.train import _upstream
 from olmo_rl.train.group_loader import GroupLoader
 from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
@@ -33,21 +34,6 @@ from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
-
-
-def check_settings(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    changes = [
-        "dataset (other prompts, or another template)"
-        if key == "dataset"
-        else f"{key} ({was!r}, now {current.get(key)!r})"
-        for key, was in saved.items()
-        if was != current.get(key)
-    ]
-    if changes:
-        raise UsageError(
-            f"This run cannot resume with changed settings: {'; '.join(changes)}. "
-            "Change them back, or choose another --save-folder."
-        )
 
 
 class RolloutDataLoader(GroupLoader):
@@ -129,6 +115,7 @@ class RolloutDataLoader(GroupLoader):
                     self._loop.cancel(task)
                 self.ended = text
                 self.module.bookkeeping.solved |= message == "solved"
+                self.module.bookkeeping.cut_short |= message == "stop"
                 if message == "error":
                     self.module.bookkeeping.failure = text
                 return None

@@ -46,6 +46,7 @@ def test_reward_rises_and_a_replay_gives_the_same_bits(tmp_path, ranks):
     assert_whole(again, steps)
     Job(other, "replay", run, "--train_module.advantages=standard").succeed()
     assert not same_weights(run, other)
+    assert Job(other, "replay", run).wait() == Job(run, "replay", again).wait() == [2]
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora-rank=4", "--train_module.loss.kl_weight=0.01"]], ids=["full", "lora"])

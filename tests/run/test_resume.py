@@ -13,7 +13,7 @@ from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.metrics import MetricsWriter
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups
 from olmo_rl.train import base_module
-from tests.jobs import EVAL, STAGGERED, assert_whole, mishap, same_weights, train_tiny, verifier, wait_until
+from tests.jobs import EVAL, STAGGERED, assert_whole, metric, mishap, same_weights, train_tiny, verifier, wait_until
 
 SYNCHRONOUS = ["--steps=6", "--max-staleness=0", "--save-every=2", "--train_module.loss.kl_weight=0.01"]
 SYNCHRONOUS += ["--train_module.reference.update_every=1", "--train_module.optim.lr=1e-3"]
@@ -56,12 +56,12 @@ def terminate_at_request(request_id):
     strike_before(EnginePool, "generate", lambda _, request: request_id in request.id, signal.SIGTERM)
 
 
-def fill_the_disk():
-    """Like a full disk, this fails a write part of the way; the checkpoint of step 2 is already there."""
+def fill_the_disk(checkpoint="step4"):
+    """Like a full disk, this fails a write part of the way."""
     original = base_module.save_state_dict
 
     def save(folder, *args, **kwargs):
-        if "step4" in str(folder):
+        if checkpoint in str(folder):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         return original(folder, *args, **kwargs)
@@ -164,7 +164,7 @@ def test_an_interrupted_evaluation_is_finished_after_the_resume(tmp_path):
     samples = folder.evaluation(2, "digits") / "samples.jsonl"
     wait_until(lambda: samples.exists() and samples.stat().st_size)
     os.killpg(job.processes[0].pid, signal.SIGINT)
-    job.wait()
+    assert job.wait() == [130, 130]
     assert not (samples.parent / "summary.json").exists()
     done = samples.read_text().splitlines()
     train_tiny(folder.path, *flags).succeed()
@@ -208,3 +208,39 @@ def test_a_finished_run_can_be_extended_and_keeps_its_last_checkpoints(tmp_path)
         train_tiny(folder.path, *flags, f"--steps={steps}").succeed()
         assert_whole(folder.path, steps)
         assert folder.checkpoint_steps() == [steps - 1, steps]
+
+
+def test_a_full_disk_in_the_final_save_ends_every_rank_with_the_cause(tmp_path):
+    prepare = functools.partial(fill_the_disk, "step3")
+    job = train_tiny(tmp_path / "run", "--steps=3", "--save-every=2", ranks=2, prepare=prepare)
+    assert job.wait() == [1, 1]
+    assert all("checkpoint is intact" in job.output(rank) and "Traceback" not in job.output(rank) for rank in (0, 1))
+    assert RunFolder(tmp_path / "run").checkpoint_steps() == [2]
+
+
+def test_running_a_finished_run_again_keeps_its_config_and_evaluations(tmp_path):
+    run = tmp_path / "run"
+    train_tiny(run, "--steps=2", *EVAL).succeed()
+    config = (run / "config.json").read_text()
+    train_tiny(run, "--steps=2", *EVAL, "--eval.samples=2", "--train_module.optim.lr=1").succeed()
+    assert (run / "config.json").read_text() == config
+
+
+def test_a_new_run_starts_from_the_weights_of_a_checkpoint(tmp_path, uninterrupted):
+    run, flags = tmp_path / "run", [f"--trainer.load_path={uninterrupted}", "--steps=1", "--train_module.optim.lr=0"]
+    train_tiny(run, *flags, "--train_module.optim.type=adam", "--train_module.loss.kl_weight=1").succeed()
+    assert same_weights(run, uninterrupted) and metric(run, "objective/kl_avg") == [pytest.approx(0, abs=1e-9)]
+    assert_whole(run, 1)
+    for flag, message in [("--trainer.load_path=nowhere", "no checkpoint"), ("--lora-rank=2", "other LoRA settings")]:
+        job = train_tiny(tmp_path / "other", *flags, flag)
+        assert job.wait() == [2] and message in job.output()
+
+
+def test_a_fresh_start_destroys_nothing_that_the_folder_held(tmp_path):
+    run = tmp_path / "run"
+    kept, moved = ["step1.json", "step2/notes.txt", "eval/mine.txt"], ["metrics.jsonl", "hf/step000009/model"]
+    for name in kept + moved:
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).write_text("mine")
+    train_tiny(run, "--steps=1").succeed()
+    assert {(run / name).read_text() for name in kept + [f"earlier-1/{name}" for name in moved]} == {"mine"}

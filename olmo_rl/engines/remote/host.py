@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import hashlib
 import math
 import os
 import socket
@@ -15,12 +16,12 @@ from typing import Any
 import torch
 
 from olmo_rl.distributed.buckets import Feed
-from olmo_rl.distributed.tether import scratch_folder
 from olmo_rl.distributed.transport import GlooReceiver, checksums
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec, HostedEngine
 from olmo_rl.engines.remote.wire import own_address, serve
+from olmo_rl.store.cache import cached_folder
 from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion
 
@@ -60,6 +61,17 @@ class HostedTorchEngine(TorchEngine):
             raise self._feed.error
 
 
+def _model_folder(spec: EngineSpec) -> Path:
+    """The config and the tokenizer, at a path that depends on them alone: vLLM keys its compile cache by the path."""
+    files = {**spec.tokenizer_files, "config.json": spec.hf_config.to_json_string().encode()}
+
+    def fill(folder: Path) -> None:
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+
+    return cached_folder(f"engines/{hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]}", fill)
+
+
 class Host:
     """Passes calls to its engine, and tells the proxy of new tokens."""
 
@@ -67,10 +79,7 @@ class Host:
         self._told: dict[str, list[int]] = {}
 
     async def start(self, spec: EngineSpec) -> tuple[str, int]:
-        folder = scratch_folder() / "model"
-        spec.hf_config.save_pretrained(folder)
-        for name, content in spec.tokenizer_files.items():
-            (folder / name).write_bytes(content)
+        folder = _model_folder(spec)
         self._engine: HostedEngine
         if spec.kind == "vllm":
             from olmo_rl.engines.vllm.engine import VllmEngine

@@ -179,10 +179,10 @@ class Translation:
         kind = "mask" if masks else "clamp"
         lower, upper = f"rho_{kind}_lower_bound", f"rho_{kind}_upper_bound"
         if not flags["use_rho_correction"] or not (flags[lower] or flags[upper]):
-            # No correction is a ratio held at 1, and a cap must lie above the floor.
+            # No correction is a ratio held at 1.
             names = ("use_rho_correction", upper)
             self._set(f"{loss}.rho_floor", 1.0, *names)
-            self._set(f"{loss}.rho_cap", 1.000000001, *names)
+            self._set(f"{loss}.rho_cap", 1.0, *names)
             return
         self._set(f"{loss}.rho_floor", flags[lower] or None, lower)
         self._set(f"{loss}.rho_cap", flags[upper] or None, upper, "use_rho_correction")

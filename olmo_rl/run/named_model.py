@@ -1,0 +1,39 @@
+"""A model by any of its kinds of name: on the hub, a folder, a run or a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from olmo_rl.errors import UsageError
+from olmo_rl.nn.hub import model_folder, weight_files
+from olmo_rl.store.files import read_json
+from olmo_rl.store.folder import RunFolder, find_checkpoint
+from olmo_rl.store.model_record import read_model_record
+
+
+class NamedModel:
+    """`base` has its config and tokenizer, and `prompting` is the dataset section that it was trained with."""
+
+    def __init__(self, name: str) -> None:
+        path = Path(name).expanduser().resolve()
+        self._checkpoint = find_checkpoint(path)
+        self.base, self.identity = name, name
+        self.prompting: dict[str, Any] = {}
+        if self._checkpoint:
+            path, self.base = self._checkpoint, read_model_record(self._checkpoint)["name"]
+            if (run_config := RunFolder(path.parent).config).is_file():
+                self.prompting = read_json(run_config).get("dataset") or {}
+        elif RunFolder(path).metrics.is_file():
+            raise UsageError(f"The run {name} has no checkpoint yet.")
+        if path.is_dir():
+            # New weights in the same place are another model, whose evaluation must not be taken from the old one's.
+            files = list((path / "model_and_optim").iterdir()) if self._checkpoint else weight_files(model_folder(name))
+            self.identity = f"{path} (written at {max(file.stat().st_mtime for file in files):.3f})"
+
+    def write(self, scratch: Path) -> Path:
+        """A Hugging Face folder with the weights, which may be under `scratch`."""
+        if self._checkpoint is None:
+            return model_folder(self.base)
+        from olmo_rl.run.export import export_run
+
+        export_run(self._checkpoint, scratch / "model", merge=True)
+        return scratch / "model"
