@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 
 class PromptCursor:
     """Walks each epoch's order for ever, passing over retired prompts. Epochs count from 0."""
 
-    def __init__(self, order: Callable[[int], Sequence[int]]) -> None:
+    def __init__(self, order: Callable[[int], Sequence[int] | np.ndarray]) -> None:
         self._order_of = order
         self._order = order(0)
         self.epoch = 0

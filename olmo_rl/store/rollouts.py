@@ -114,7 +114,8 @@ def read_groups(path: Path, kind: type[Record]) -> Record:
     every_row = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
     for (outcome, _), rows in itertools.groupby(every_row, lambda row: (row["outcome"], row["group"])):
         groups[outcome].append(_group(list(rows)))
-    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in (header | groups).items()})
+    fields: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in (header | groups).items()}
+    return kind(**fields)
 
 
 def _column(values: list[Any], column: pa.Field) -> pa.Array:

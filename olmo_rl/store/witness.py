@@ -37,4 +37,5 @@ def write_testimony(path: Path, testimony: Testimony) -> None:
 def read_testimony(path: Path) -> Testimony:
     fields = read_json(path)
     check_format(path, fields.pop("format", None), FORMAT)
-    return Testimony(**fields | {"visits": [Visit(**visit) for visit in fields["visits"]]})
+    fields["visits"] = [Visit(**visit) for visit in fields["visits"]]
+    return Testimony(**fields)

@@ -16,7 +16,7 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
     versions = [episode.completion.versions for episode in batch if episode.completion.versions] or [(0,)]
     staleness = [rollouts.step - 1 - spanned[0] for spanned in versions]
     faults = Counter(episode.fault for episode in episodes)
-    correct_by_source = defaultdict(list)
+    correct_by_source: dict[str, list[bool]] = defaultdict(list)
     for group in groups:
         correct_by_source[group.prompt.source] += [episode.correct for episode in group.episodes]
     return {

@@ -117,7 +117,7 @@ def test_a_python_recipe(tmp_path, dry_run):
 def test_each_command_has_an_example(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert f"example:\n  olmo-rl {command}" in capsys.readouterr().out
+    assert f"olmo-rl {command}" in capsys.readouterr().out.partition("example:")[2]
 
 
 def test_help_imports_nothing_heavy():

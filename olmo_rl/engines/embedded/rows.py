@@ -64,7 +64,7 @@ class Rows:
             part = job.completions[index]
             end = start + len(part.tokens)
             self.samples[row] = job, index
-            self.leader[row] = leaders.setdefault(part.tokens, row)
+            self.leader[row] = leaders.setdefault(tuple(part.tokens), row)
             self.seed[row], self.length[row] = request.seeds[index], end
             self.tokens[row, :end] = (*request.prompt, *part.tokens)
             self.logprobs[row, start:end], self.versions[row, start:end] = part.logprobs, part.versions

@@ -127,7 +127,8 @@ class Translation:
         flags, mixer = self.flags, "dataset_mixer_eval_list"
         if not flags[mixer] or flags["local_eval_every"] < 1:
             return
-        sources, sets = self._mix(mixer, "eval.sets"), {}
+        sources = self._mix(mixer, "eval.sets")
+        sets: dict[str, Any] = {}
         for source in sources:
             twice = sum(other["path"] == source["path"] for other in sources) > 1
             name = Path(source["path"]).name.removesuffix(".jsonl") + (f"_{source.get('split', '')}" if twice else "")
