@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,10 +137,10 @@ class LearnerTrainModule(TrainModule):
         try:
             save_state_dict(folder, self.state_dict(), process_group=process_group, thread_count=thread_count)
         except CheckpointException as error:
-            cause: BaseException = next(iter(error.failures.values()))[0]
-            while not isinstance(cause, OSError) and (earlier := cause.__cause__ or cause.__context__):
-                cause = earlier
-            raise write_error(folder, cause) from error
+            # Between ranks, only the text of the first error survives.
+            if cause := re.search(r"\[Errno (\d+)\] (.*)", str(error)):
+                raise write_error(folder, OSError(int(cause[1]), cause[2])) from error
+            raise
         if self.control.rank == 0:
             write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config))
 
