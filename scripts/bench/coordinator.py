@@ -106,6 +106,12 @@ async def drive(replies, engines, groups, steps):
     return (marks[-1] - marks[BOUND]) / steps, rollouts
 
 
+def run(coroutine):
+    """`asyncio.run` would take the repr of the result, with all its tokens, when it restores the signal handler."""
+    with asyncio.Runner() as runner:
+        return runner.get_loop().run_until_complete(coroutine)
+
+
 def cpu_seconds(work):
     started = time.process_time()
     work()
@@ -113,11 +119,11 @@ def cpu_seconds(work):
 
 
 def measure(replies, engines, groups, steps, repeats):
-    runs = [asyncio.run(drive(replies, engines, groups, steps)) for _ in range(repeats)]
+    runs = [run(drive(replies, engines, groups, steps)) for _ in range(repeats)]
     seconds, rollouts = median(seconds for seconds, _ in runs), runs[-1][1]
     del runs
     tracemalloc.start()
-    asyncio.run(drive(replies, engines, groups, 1))
+    run(drive(replies, engines, groups, 1))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
