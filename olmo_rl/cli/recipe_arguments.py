@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from olmo_rl.errors import UsageError, suggest
-from olmo_rl.recipes.catalog import RECIPES, load_recipe
+from olmo_rl.recipes.catalog import ON_OTHER_DATA, RECIPES, load_recipe
 
 if TYPE_CHECKING:
     from olmo_rl.run.config import BaseRunConfig
@@ -40,7 +40,10 @@ def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseR
         if "-" in key.split(".")[0]:
             raise UsageError(f"There is no flag --{key}. {suggest(f'--{key}', [*SHORT_FLAGS, '--dry-run'])}")
         changes.append((key, value))
-    config = override(load_recipe(args.recipe), changes)
+    config = load_recipe(args.recipe)
+    if any(key.startswith("dataset.sources") for key, _ in changes):
+        config = override(config, ON_OTHER_DATA.get(args.recipe.lower(), {}))
+    config = override(config, changes)
     if validate:
         config.validate()
     return config

@@ -21,6 +21,9 @@ RECIPES = {
 }
 """Each name's function, and what it does."""
 
+ON_OTHER_DATA = {"quickstart": {"data_loader.temperature": 0.8, "eval.sets": {}}}
+"""What a recipe changes when the command line replaces its data. Sampled hot, long replies fall apart."""
+
 
 def load_recipe(recipe: str) -> "BaseRunConfig":
     """A built-in name, a YAML or JSON config, or a Python file with a function `recipe()` that returns a config."""
