@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from olmo_rl.errors import UsageError, suggest
-from olmo_rl.recipes.catalog import ON_OTHER_DATA, RECIPES, load_recipe
+from olmo_rl.recipes.catalog import KNOCK_ON_DEFAULTS, RECIPES, load_recipe
 
 if TYPE_CHECKING:
     from olmo_rl.run.config import BaseRunConfig
@@ -41,8 +41,9 @@ def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseR
             raise UsageError(f"There is no flag --{key}. {suggest(f'--{key}', [*SHORT_FLAGS, '--dry-run'])}")
         changes.append((key, value))
     config = load_recipe(args.recipe)
-    if any(key.startswith("dataset.sources") for key, _ in changes):
-        config = override(config, ON_OTHER_DATA.get(args.recipe.lower(), {}))
+    for cause, defaults in KNOCK_ON_DEFAULTS.get(args.recipe.lower(), {}).items():
+        if any(key.startswith(cause) and value != "null" for key, value in changes):
+            config = override(config, defaults)
     config = override(config, changes)
     if validate:
         config.validate()

@@ -21,8 +21,14 @@ RECIPES = {
 }
 """Each name's function, and what it does."""
 
-ON_OTHER_DATA = {"quickstart": {"data_loader.temperature": 0.8, "eval.sets": {}}}
-"""What a recipe changes when the command line replaces its data. Sampled hot, long replies fall apart."""
+KNOCK_ON_DEFAULTS: dict[str, dict[str, dict[str, object]]] = {
+    "quickstart": {
+        # Sampled as hot as the sums are, long replies fall apart.
+        "dataset.sources": {"data_loader.temperature": 0.8, "eval.sets": {}},
+        "model.lora": {"train_module.optim.lr": 3e-4},
+    },
+}
+"""By recipe and key: the other defaults that change when the command line sets that key."""
 
 
 def load_recipe(recipe: str) -> "BaseRunConfig":

@@ -43,12 +43,13 @@ def test_flags_reach_their_keys(dry_run):
     assert module["dp_config"]["name"] == "hsdp"
 
 
-def test_on_other_data_the_quickstart_leaves_the_settings_of_its_own_task(dry_run):
+def test_the_quickstarts_defaults_follow_its_data_and_lora(dry_run):
     own, other = dry_run("quickstart"), dry_run("quickstart", "--data=gsm8k")
     assert (own["data_loader"]["temperature"], list(own["eval"]["sets"])) == (1.3, ["held_out"])
     assert (other["data_loader"]["temperature"], list(other["eval"]["sets"])) == (0.8, [])
     chosen = dry_run("quickstart", "--data=gsm8k", "--data_loader.temperature=1", "--eval.sets.test=gsm8k")
     assert (chosen["data_loader"]["temperature"], list(chosen["eval"]["sets"])) == (1, ["test"])
+    assert dry_run("quickstart", "--lora-rank=8")["train_module"]["optim"]["lr"] == 3e-4
 
 
 @pytest.mark.parametrize(
