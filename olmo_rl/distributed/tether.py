@@ -1,7 +1,8 @@
 """A child process that signals to our process group do not reach, and that cannot outlive us.
 
 A small keeper leads a new session and runs the child in it. When the child ends, or we do, by `kill -9` too, it kills
-all that is in the session, frozen or not, and removes the child's scratch folder.
+all that is in the session, frozen or not, and removes the child's scratch folder. Its deputy does so if the keeper is
+killed as we end: that is what a Ray actor does to its children on its way out.
 """
 
 import contextlib
@@ -71,7 +72,7 @@ def _end_session(session: int, scratch: Path) -> None:
     # Bounded, since a process that is stuck in a device driver does not die even of SIGKILL.
     for _ in range(1000):
         killed = False
-        for pid in psutil.pids():
+        for pid in reversed(psutil.pids()):  # The keeper and its deputy last, in case the work falls to them.
             with contextlib.suppress(OSError, psutil.Error):
                 if pid != os.getpid() and os.getsid(pid) == session:
                     killed |= psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -82,7 +83,19 @@ def _end_session(session: int, scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _start_deputy() -> None:
+    silence, held_by_keeper = os.pipe()
+    if os.fork() == 0:
+        try:
+            os.close(held_by_keeper)
+            os.read(silence, 1)
+            _end_session(os.getsid(0), scratch_folder())
+        finally:
+            os._exit(0)
+
+
 def _keep(parent: int) -> int:
+    _start_deputy()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         child = subprocess.Popen([sys.executable, "-P", "-m", os.environ["OLMO_RL_MODULE"]])

@@ -153,8 +153,16 @@ async def test_signals_to_the_group_spare_the_engines_and_kill_9_of_the_driver_l
             for number in (signal.SIGINT, signal.SIGTERM):
                 os.killpg(driver.pid, number)
                 assert driver.stdout.readline() == f"{number.name} 3 0\n"
-            engine_processes(psutil.Process(driver.pid))[0].suspend()
+            (engine,) = engine_processes(psutil.Process(driver.pid))
+            actor, rays_keeper = engine.parents()[1], psutil.Process(os.getsid(raylet.pid))
+            engine.suspend()
+            # The worst order: the actor has time to end by itself, and kills the engine's keeper as it does.
+            rays_keeper.suspend()
         finally:
             driver.kill()
+    try:
+        await until(lambda: not living([actor]), 60)
+    finally:
+        rays_keeper.resume()
     await until(lambda: not living(family), 60)
     assert not home.exists()
