@@ -57,8 +57,9 @@ class ShardedModel:
         flash = ranks.device.type == "cuda" and self.dtype == torch.bfloat16 and not config.deterministic
         flash = flash and torch.cuda.get_device_capability()[0] >= 8
         fused_norm = config.tp_degree == 1 and not config.compile_model
+        lean = config.ac_config is None and not config.compile_model  # Those two choose what is kept themselves.
         self.module = build_transformer(
-            self.hf_config, model.lora, scalar_head=scalar_head, flash=flash, fused_norm=fused_norm
+            self.hf_config, model.lora, scalar_head=scalar_head, flash=flash, fused_norm=fused_norm, lean=lean
         )
         ranks.parallelize(self.module)
         self.module.allocate(ranks.device)

@@ -25,8 +25,10 @@ class LoraLinear(nn.Linear):
         return F.linear(x, self.lora_a) * self.scale
 
     def forward(self, x: Tensor) -> Tensor:
-        out = super().forward(x)
-        return out + F.linear(self.project_down(x), self.lora_b) if self.enabled else out
+        if not self.enabled:
+            return super().forward(x)
+        # The large product comes last, where a checkpoint's recomputation stops short of it.
+        return F.linear(self.project_down(x), self.lora_b) + super().forward(x)
 
 
 def add_adapters(model: nn.Module, config: LoraConfig) -> None:

@@ -115,7 +115,8 @@ class Packing:
             return packs
 
         packs = cut(np.inf)
-        if ranks > 1 and packs:
+        # Even packs also lower one rank's peak memory, in as many passes.
+        if len(packs) * ranks > 1:
             slots = len(packs) + -len(packs) % ranks
             caps = range(max(total for total, _ in packs) + 1)
             packs = cut(bisect.bisect_left(caps, True, key=lambda most: len(cut(most)) <= slots))

@@ -12,6 +12,7 @@ from olmo_rl.nn.architecture import transformer_config
 from olmo_rl.nn.attention import PackedAttention, PackView, flash_backend
 from olmo_rl.nn.config import LoraConfig
 from olmo_rl.nn.families import FAMILIES
+from olmo_rl.nn.feed_forward import LeanFeedForward
 from olmo_rl.nn.heads import LogprobHead, ScoreHead
 from olmo_rl.nn.lora import add_adapters
 from olmo_rl.nn.packing import Pack
@@ -60,6 +61,7 @@ def build_transformer(
     scalar_head: bool = False,
     flash: bool = False,
     fused_norm: bool = False,
+    lean: bool = False,
 ) -> PackedTransformer:
     """The model on the meta device, ready to be sharded and loaded."""
     backend = flash_backend() if flash else AttentionBackendName.torch
@@ -71,6 +73,8 @@ def build_transformer(
     model.lm_head.__class__ = LogprobHead
     for block in model.blocks.values():
         block.attention.__class__ = PackedAttention
+        if lean:
+            block.feed_forward.__class__ = LeanFeedForward
         if FAMILIES[hf_config.model_type].qkv_bias:
             block.attention.w_out.bias = None
     if scalar_head:

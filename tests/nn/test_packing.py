@@ -64,3 +64,8 @@ def test_ranks_wait_little_for_each_other_on_long_tailed_lengths():
 def test_one_group_is_divided_evenly():
     sequences = [np.array([7] * 256 + [sample] * 96) for sample in range(8)]
     assert [[len(members) for members in passes] for passes in Packing(4096).plan(sequences, 4, 576)] == [[2]] * 4
+
+
+def test_one_ranks_packs_are_even_so_that_its_peak_memory_is_low():
+    sequences = [np.array([sample] * 100) for sample in range(12)]
+    assert [len(members) for members in Packing(1000).plan(sequences, 1, 576)[0]] == [6, 6]
