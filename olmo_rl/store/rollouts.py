@@ -80,6 +80,10 @@ Record = TypeVar("Record", StepRollouts, SavedLedger)
 
 
 def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
+    write_atomically(path, encode_groups(record))
+
+
+def encode_groups(record: StepRollouts | SavedLedger) -> bytes:
     """Fields that hold groups become rows, and the others a JSON header in the file's metadata."""
     header: dict[str, Any] = {"format": FORMAT}
     rows = []
@@ -92,7 +96,7 @@ def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
     table = pa.table(columns, SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)}))
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-    write_atomically(path, sink.getvalue().to_pybytes())
+    return sink.getvalue().to_pybytes()
 
 
 def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, Any], pa.Table]:

@@ -3,6 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,8 +13,9 @@ from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
-from olmo_rl.store.rollouts import StepRollouts, write_groups
+from olmo_rl.store.rollouts import StepRollouts, encode_groups
 from olmo_rl.store.witness import write_testimony
 from olmo_rl.train.batch_metrics import batch_metrics
 
@@ -100,6 +102,9 @@ class GroupLoaderCallback(Callback):
     loader: GroupLoader
     module: "PolicyTrainModule"
 
+    def post_attach(self) -> None:
+        self._scribe = ThreadPoolExecutor(1, "olmo-rl-rollouts")
+
     def pre_train(self) -> None:
         self.loader.start()
 
@@ -108,16 +113,19 @@ class GroupLoaderCallback(Callback):
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         self.module.record_metrics({"time/trainer_waiting_for_data": time.perf_counter() - self._step_started})
+        if (rollouts := self.loader.rollouts) is not None:
+            # A large batch takes seconds to encode, so that happens while it is trained on.
+            self._record = self._scribe.submit(lambda: (encode_groups(rollouts), batch_metrics(rollouts)))
 
     def post_train_batch(self) -> None:
         self.loader.step_done()
         self.module.watchdog.mark("recording a step")
         testimony = self.module.take_testimony()
-        if (rollouts := self.loader.rollouts) is not None:
+        if self.loader.rollouts is not None:
+            content, metrics = self._record.result()
             write_testimony(self.loader.folder.witness(self.step), testimony)
-            write_groups(self.loader.folder.rollouts(self.step), rollouts)
-            seconds = time.perf_counter() - self._step_started
-            self.module.record_metrics(batch_metrics(rollouts) | {"time/total": seconds})
+            write_atomically(self.loader.folder.rollouts(self.step), content)
+            self.module.record_metrics(metrics | {"time/total": time.perf_counter() - self._step_started})
 
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         if "checkpoint/save_duration_s" in metrics:
@@ -129,4 +137,5 @@ class GroupLoaderCallback(Callback):
         self.loader.finish()
 
     def close(self) -> None:
+        self._scribe.shutdown(wait=False)
         self.loader.close()
