@@ -53,7 +53,10 @@ async def ours(model, requests):
 
 
 def peer(model, requests, batch_size):
-    """A batch runs for as long as its longest sample. Nobody knows the lengths ahead, so they are not sorted."""
+    """A batch runs for as long as its longest sample. Nobody knows the lengths ahead, so they are not sorted.
+
+    Its static cache is slower than the default one on a CPU.
+    """
     policy = AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=compute_dtype("auto"))
     samples = [(request.prompt, request.sampling.max_tokens) for request in requests for _ in request.seeds]
 

@@ -57,13 +57,13 @@ def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def matmul_peak(device):
-    """The best float32 rate over several sizes and tries."""
+def matmul_rates(device):
+    """The float32 rate of the best single product, and the typical rate at the best size."""
     rates = []
     for size in (512, 1024, 2048):
         a, b, out = torch.randn(3, size, size, device=device)
-        rates += [2 * size**3 / seconds(lambda a=a, b=b, out=out: torch.mm(a, b, out=out)) for _ in range(5)]
-    return max(rates)
+        rates.append([2 * size**3 / seconds(lambda a=a, b=b, out=out: torch.mm(a, b, out=out)) for _ in range(9)])
+    return max(map(max, rates)), max(map(statistics.median, rates))
 
 
 def useful_flops(learner, data):
@@ -97,8 +97,8 @@ def shared(args):
         return seconds(learner.forward_backward, data, "cross_entropy")
 
     run(share=False)
-    rounds = [(run(True), run(True, False), run(False), matmul_peak(learner.device)) for _ in range(args.repeats)]
-    with_prefix, unwitnessed, without_prefix, peaks = zip(*rounds, strict=True)
+    rounds = [(*matmul_rates(learner.device), run(True), run(True, False), run(False)) for _ in range(args.repeats)]
+    peaks, typical, with_prefix, unwitnessed, without_prefix = zip(*rounds, strict=True)
     flops = useful_flops(learner, data)
     return {
         "seconds": summary(with_prefix),
@@ -107,6 +107,7 @@ def shared(args):
         "speedup": summary([plain / ours for plain, ours in zip(without_prefix, with_prefix, strict=True)]),
         "matmul_peak_gflops": max(peaks) / 1e9,
         "share_of_peak": summary([flops / taken / max(peaks) for taken in with_prefix]),
+        "share_of_typical": summary([flops / taken / rate for taken, rate in zip(with_prefix, typical, strict=True)]),
         "witness_share": time_witness(learner, data) / statistics.median(with_prefix),
         "peak_mib": peak_mib(),
     }

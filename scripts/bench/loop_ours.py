@@ -96,6 +96,7 @@ def main():
     steps = [watch.metrics[step] for step in range(1 if args.task == "target" else 2, last + 1)]
     seconds = watch.marks[last] - watch.marks[last - len(steps)] - sum(s.get("time/evaluation", 0) for s in steps)
     result = {"seconds": seconds, "steps": len(steps), "mean_tokens": fmean(s["val/sequence_lengths"] for s in steps)}
+    result["seconds_with_warm_up"] = watch.marks[last] - watch.marks[0]
     if args.task == "target":
         accuracies = [step["eval/avg_at_k"] for step in steps if "eval/avg_at_k" in step]
         result |= {"reached": watch.reached is not None, "accuracies": accuracies}

@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 from olmo_rl.nn.hub import model_folder
 from olmo_rl.nn.precision import compute_dtype
 
-MICRO_BATCH = {"arithmetic": 16, "target": 16, "few-shot": 2}
+MICRO_BATCHES = {"arithmetic": (8, 16, 32, 64), "target": (8, 16, 32, 64), "few-shot": (1, 2, 4)}
 """Generation always takes the whole batch at once."""
 
 
@@ -39,14 +39,34 @@ class Stopwatch(TrainerCallback):
         self.started = time.perf_counter()
 
 
+def time_micro_batches(trainer, prompt, task, sizes):
+    """The seconds that TRL's loss and its gradient take for a sequence, at each size. The sizes take turns."""
+    trainer.current_gradient_accumulation_steps = 1
+    model, times = trainer.model.train(), {size: [] for size in sizes}
+    for size in sizes * 2:
+        inputs = {"advantages": torch.ones(size), "num_items_in_batch": torch.tensor(size * task.max_tokens)}
+        for name, ids in ("prompt", prompt), ("completion", prompt[: task.max_tokens]):
+            inputs[f"{name}_ids"] = torch.tensor([ids] * size)
+            inputs[f"{name}_mask"] = torch.ones_like(inputs[f"{name}_ids"])
+        started = time.perf_counter()
+        trainer.compute_loss(model, {name: value.to(model.device) for name, value in inputs.items()}).backward()
+        next(model.parameters()).grad.sum().item()  # Waits for a GPU.
+        times[size].append((time.perf_counter() - started) / size)
+    return {size: min(values) for size, values in times.items()}
+
+
 def main():
     parser = workloads.driver_parser(__doc__)
-    parser.add_argument("--micro-batch", type=int, help="sequences in one forward and backward pass")
+    parser.add_argument("--micro-batch", type=int, default=8, help="sequences in one forward and backward pass")
+    parser.add_argument("--tune", action="store_true", help="only time each micro-batch")
     args = parser.parse_args()
     task, is_few_shot = workloads.TASKS[args.task], args.task == "few-shot"
     tokenizer = AutoTokenizer.from_pretrained(model_folder(args.model), padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(model_folder(args.model), dtype=torch.float32)
     rows = workloads.few_shot(args.gsm8k, tokenizer) if is_few_shot else workloads.arithmetic()
+    prompt = tokenizer.apply_chat_template(rows[0]["prompt"], add_generation_prompt=True)["input_ids"]
+    if is_few_shot:
+        rows = workloads.arithmetic()[: task.prompts] + rows  # Warming up on long prompts would take minutes.
 
     def reward(completion_ids, answer, **_):
         texts = tokenizer.decode(completion_ids, skip_special_tokens=True)
@@ -65,7 +85,6 @@ def main():
         return fmean(reward(out[:, batch["input_ids"].shape[1] :].tolist(), [row["answer"] for row in held_out]))
 
     watch = Stopwatch(accuracy if args.task == "target" else None, args.eval_every, args.target)
-    micro_batch = args.micro_batch or MICRO_BATCH[args.task]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         config = GRPOConfig(
             output_dir=folder,
@@ -74,8 +93,9 @@ def main():
             num_generations=workloads.SAMPLES,
             max_completion_length=task.max_tokens,
             generation_kwargs={"use_cache": True} | ({"min_new_tokens": task.max_tokens} if is_few_shot else {}),
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=task.prompts * workloads.SAMPLES // micro_batch,
+            per_device_train_batch_size=args.micro_batch,
+            gradient_accumulation_steps=task.prompts * workloads.SAMPLES // args.micro_batch,
+            shuffle_dataset=not is_few_shot,
             gradient_checkpointing=False,
             use_cpu=not torch.cuda.is_available(),
             bf16=compute_dtype("auto") == torch.bfloat16,
@@ -91,6 +111,11 @@ def main():
         trainer = GRPOTrainer(
             model, reward, config, Dataset.from_list(rows), processing_class=tokenizer, callbacks=[watch]
         )
+        if args.tune:
+            times = time_micro_batches(trainer, prompt, task, MICRO_BATCHES[args.task])
+            best = min(size for size in times if times[size] <= 1.02 * min(times.values()))  # A tie goes to memory.
+            print(json.dumps({"best": best, "seconds_a_sequence": times}), file=sys.__stdout__)
+            return
         trainer.train()
 
     first = 0 if args.task == "target" else 1

@@ -6,6 +6,7 @@ target      time to the quickstart's accuracy, evaluations left out, one repeat 
 engine      useful tokens a second, against transformers' generate
 learner     forward and backward with shared prefixes, against none, and against the matmul peak
 ledger      the real ledger on a simulated workload, against strict admission order
+cores       engine and learner taking turns on all cores, against overlapping on half each
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
 """
@@ -38,7 +39,7 @@ PAIRS = {
     "target": ("Time to the target accuracy, against TRL", 2.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
-ROWS = [*PAIRS, "learner", "ledger", "memory", "rewards"]
+ROWS = [*PAIRS, "learner", "ledger", "cores", "memory", "rewards"]
 
 
 def measure(script, *arguments):
@@ -74,17 +75,43 @@ def line(work, ratio, goal, ours="", peer="", *, form="{:.2f}×", also=True):
     return f"| {work} | {middle} | {low} to {high} | {form.format(goal)} | {verdict} | {ours} | {peer} |"
 
 
-def side_by_side(row, args):
-    ours, peer = [], []
+def engine_runs(args):
+    """The peer tries each batch size in the first round, and keeps its best."""
+    sizes = [64, 32]
+    for _ in range(args.repeats):
+        ours = measure("engine.py", "ours", "--model", args.model)
+        tries = {size: measure("engine.py", "peer", "--model", args.model, "--batch-size", size) for size in sizes}
+        sizes = [min(tries, key=lambda size: tries[size]["seconds"])]
+        yield ours, tries[sizes[0]] | {"batch_size": sizes[0]}
+
+
+def loop_runs(task, args):
+    shared = [task, "--model", args.model, "--gsm8k", args.gsm8k, "--target", args.target]
+    shared += ["--eval-every", args.eval_every, *(["--steps", args.steps] if args.steps else [])]
+    micro_batch = args.micro_batch or measure("loop_trl.py", *shared, "--tune")["best"]
     for seed in args.seeds or range(args.repeats):
-        if row == "engine":
-            ours.append(measure("engine.py", "ours", "--model", args.model))
-            peer.append(measure("engine.py", "peer", "--model", args.model))
-            continue
-        shared = [row, "--seed", seed, "--model", args.model, "--gsm8k", args.gsm8k, "--target", args.target]
-        shared += ["--eval-every", args.eval_every, *(["--steps", args.steps] if args.steps else [])]
-        ours.append(measure("loop_ours.py", *shared))
-        peer.append(measure("loop_trl.py", *shared, *(["--micro-batch", args.micro_batch] if args.micro_batch else [])))
+        ours = measure("loop_ours.py", *shared, "--seed", seed)
+        peer = measure("loop_trl.py", *shared, "--seed", seed, "--micro-batch", micro_batch)
+        yield ours, peer | {"micro_batch": micro_batch}
+
+
+def cores(args):
+    """Whole runs are compared, since overlap moves work from one step into another."""
+    shared = ["arithmetic", "--model", args.model, "--max-staleness", 1, "--steps", args.steps or 5]
+    runs = [
+        [
+            measure("loop_ours.py", *shared, "--seed", seed, *flag)["seconds_with_warm_up"]
+            for flag in ([], ["--divide-cores"])
+        ]
+        for seed in args.seeds or range(args.repeats)
+    ]
+    turns, divided = (f"{median(seconds):.0f} s" for seconds in zip(*runs, strict=True))
+    ratio = spread([divided / turns for turns, divided in runs])
+    return runs, [line("Taking turns, against dividing the cores", ratio, 1.0, turns, divided)]
+
+
+def side_by_side(row, args):
+    ours, peer = zip(*(engine_runs(args) if row == "engine" else loop_runs(row, args)), strict=True)
 
     def memory(runs):
         return max(run["peak_gib"] for run in runs)
@@ -111,6 +138,8 @@ def run_row(row, args):
     """All that was measured, and the row's lines of the table."""
     if row in PAIRS:
         return side_by_side(row, args)
+    if row == "cores":
+        return cores(args)
     if row == "learner":
         result = measure("learner.py", "shared", "--model", args.model, "--repeats", args.repeats)
         found = result["shared"]
@@ -132,7 +161,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, nargs="+", help="one repeat for each, in place of 0, 1, 2 and so on")
-    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of our best guess")
+    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of the fastest that a trial finds")
     parser.add_argument("--json", type=Path, help="write every measurement to this file too")
     workloads.add_arguments(parser)
     args = parser.parse_args()
