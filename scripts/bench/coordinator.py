@@ -13,63 +13,68 @@ import random
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from olmo_rl.engines.pool import EnginePool
-from olmo_rl.engines.protocol import Sampling
+from olmo_rl.engines.protocol import Engine, Request, Sampling
 from olmo_rl.rollout.coordinator import Coordinator, Rules
 from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.ledger import Ledger
+from olmo_rl.store.files import write_atomically
 from olmo_rl.store.packed import Packed
-from olmo_rl.store.rollouts import write_groups
+from olmo_rl.store.rollouts import StepRollouts, encode_groups
 from olmo_rl.train.batch_metrics import batch_metrics
 from olmo_rl.types import Completion, Episode, Prompt
 
 SAMPLES, BOUND, MAX_TOKENS, LENGTH_STEP = 16, 4, 16_384, 64
 TOKENS_A_SECOND = 20_000
+Replies = list[tuple[tuple[Completion, ...], int]]
+"""Groups of completions, each with its longest length."""
 
 
 class NoWeights:
     shapes: dict = {}
 
-    def tensors(self):
+    def tensors(self) -> Iterator[Any]:
         return iter(())
 
 
 class SimulatedEngine:
-    def __init__(self, replies):
+    def __init__(self, replies: Replies) -> None:
         self._replies, self._served = replies, 0
 
-    async def generate(self, request):
+    async def generate(self, request: Request) -> tuple[Completion, ...]:
         completions, longest = self._replies[request.seeds[0] % len(self._replies)]
         await asyncio.sleep(longest / TOKENS_A_SECOND)
         self._served += 1
         return completions
 
-    async def tokens_generated(self):
+    async def tokens_generated(self) -> int:
         return self._served
 
-    async def partials(self):
+    async def partials(self) -> dict[str, tuple[Completion, ...]]:
         return {}
 
-    def publish(self, version, weights):
+    def publish(self, version: int, weights: NoWeights) -> None:
         list(weights.tensors())
 
-    async def start(self):
+    async def start(self) -> None:
         pass
 
     pause = resume = close = start
 
 
 class CoinFlipEnv:
-    async def rollout(self, prompt, request, engine):
+    async def rollout(self, prompt: Prompt, request: Request, engine: Engine) -> tuple[Episode, ...]:
         has_signal = request.seeds[1] % 2
         completions = await engine.generate(request)
         return tuple(Episode(c, "", float(has_signal and index % 2)) for index, c in enumerate(completions))
 
 
-def make_replies():
+def make_replies() -> Replies:
     rng = random.Random(0)
     ids, logprobs = [rng.randrange(150_000) for _ in range(MAX_TOKENS)], [-rng.random() for _ in range(MAX_TOKENS)]
     by_length = {
@@ -85,7 +90,7 @@ def make_replies():
     return replies
 
 
-async def drive(replies, engines, groups, steps):
+async def drive(replies: Replies, engines: int, groups: int, steps: int) -> tuple[float, StepRollouts]:
     """The CPU seconds a step once the slots have filled, and the last step's rollouts."""
     prompts = [Prompt(str(index), (1,) * 200) for index in range(1000)]
     pool = EnginePool([lambda: SimulatedEngine(replies)] * engines)
@@ -106,19 +111,19 @@ async def drive(replies, engines, groups, steps):
     return (marks[-1] - marks[BOUND]) / steps, rollouts
 
 
-def run(coroutine):
+def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """`asyncio.run` would take the repr of the result, with all its tokens, when it restores the signal handler."""
     with asyncio.Runner() as runner:
         return runner.get_loop().run_until_complete(coroutine)
 
 
-def cpu_seconds(work):
+def cpu_seconds(work: Callable[[], object]) -> float:
     started = time.process_time()
     work()
     return round(time.process_time() - started, 3)
 
 
-def measure(replies, engines, groups, steps, repeats):
+def measure(replies: Replies, engines: int, groups: int, steps: int, repeats: int) -> dict[str, Any]:
     runs = [run(drive(replies, engines, groups, steps)) for _ in range(repeats)]
     seconds, rollouts = median(seconds for seconds, _ in runs), runs[-1][1]
     del runs
@@ -127,15 +132,17 @@ def measure(replies, engines, groups, steps, repeats):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
-    def pickle_for_broadcast():
+    def pickle_for_broadcast() -> None:
         for group in rollouts.trained:  # One at a time, or pickle would notice that the completions repeat.
             pickle.dumps(group)
 
     with tempfile.TemporaryDirectory() as folder:
+        encoded: list[bytes] = []
         tokens_apart = {
             "pickle_seconds": cpu_seconds(pickle_for_broadcast),
             "metrics_seconds": cpu_seconds(lambda: batch_metrics(rollouts)),
-            "write_seconds": cpu_seconds(lambda: write_groups(Path(folder, "step"), rollouts)),
+            "encode_seconds": cpu_seconds(lambda: encoded.append(encode_groups(rollouts))),
+            "write_seconds": cpu_seconds(lambda: write_atomically(Path(folder, "step"), encoded[0])),
         }
     return {
         "engines": engines,
@@ -148,7 +155,7 @@ def measure(replies, engines, groups, steps, repeats):
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)

@@ -10,6 +10,7 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Sequence
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -22,7 +23,7 @@ from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.run.process import tune_cpu
 
 
-def workload(case, model):
+def workload(case: str, model: str) -> list[Request]:
     """Requests. Lengths are set by `max_tokens`, so samples that differ in it are requests of their own."""
     rng, vocabulary = random.Random(0), range(load_hf_config(model).vocab_size)
     if case == "lengths":
@@ -39,7 +40,7 @@ def workload(case, model):
     return [Request(str(n), tuple(p), tuple(range(8 * n, 8 * n + 8)), sampling) for n, p in enumerate(prompts)]
 
 
-async def ours(model, requests):
+async def ours(model: str, requests: list[Request]) -> tuple[int, float]:
     engine = TorchEngine(load_hf_config(model), model_folder(model), dtype=compute_dtype("auto"), max_length=512)
     await engine.start()
     try:
@@ -52,7 +53,7 @@ async def ours(model, requests):
         await engine.close()
 
 
-def peer(model, requests, batch_size):
+def peer(model: str, requests: list[Request], batch_size: int) -> tuple[int, float]:
     """A batch runs for as long as its longest sample. Nobody knows the lengths ahead, so they are not sorted.
 
     Its static cache is slower than the default one on a CPU.
@@ -60,7 +61,7 @@ def peer(model, requests, batch_size):
     policy = AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=compute_dtype("auto"))
     samples = [(request.prompt, request.sampling.max_tokens) for request in requests for _ in request.seeds]
 
-    def generate(prompts, length):
+    def generate(prompts: Sequence[Sequence[int]], length: int) -> None:
         ids = torch.tensor(prompts)
         settings = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None}
         out = policy.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, **settings)

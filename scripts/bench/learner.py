@@ -13,12 +13,14 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable, Sequence
 
 import psutil
 import torch
 from transformers import Qwen3Config
 
 from olmo_rl.learner.config import LearnerConfig
+from olmo_rl.learner.core import Learner
 from olmo_rl.learner.witness import Witness
 from olmo_rl.nn.config import LoraConfig, ModelConfig
 from olmo_rl.nn.packing import Pack, Packing
@@ -29,7 +31,7 @@ from olmo_rl.types import Datum
 VOCABULARY = 151_936
 
 
-def make_data(groups, prompt_tokens, samples, reply_tokens, vocabulary):
+def make_data(groups: int, prompt_tokens: int, samples: int, reply_tokens: int, vocabulary: int) -> list[Datum]:
     """Random tokens, so nothing but a group's prompt is shared."""
     rng, data = random.Random(0), []
     for group in range(groups):
@@ -41,7 +43,7 @@ def make_data(groups, prompt_tokens, samples, reply_tokens, vocabulary):
     return data
 
 
-def seconds(function, *args):
+def seconds(function: Callable[..., object], *args: object) -> float:
     started = time.perf_counter()
     function(*args)
     if torch.cuda.is_available():
@@ -49,15 +51,15 @@ def seconds(function, *args):
     return time.perf_counter() - started
 
 
-def summary(values):
+def summary(values: Sequence[float]) -> dict[str, float]:
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
-def peak_mib():
+def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def matmul_rates(device):
+def matmul_rates(device: torch.device) -> tuple[float, float]:
     """The float32 rate of the best single product, and the typical rate at the best size."""
     rates = []
     for size in (512, 1024, 2048):
@@ -66,7 +68,7 @@ def matmul_rates(device):
     return max(map(max, rates)), max(map(statistics.median, rates))
 
 
-def useful_flops(learner, data):
+def useful_flops(learner: Learner, data: list[Datum]) -> int:
     """Forward and backward, with a shared token counted once, and nothing counted for work that is done again."""
     batch, config = learner.policy.read(data, 1.0), learner.policy.hf_config
     pack = Pack(batch.sequences, batch.first_targets)
@@ -77,7 +79,7 @@ def useful_flops(learner, data):
     return 6 * (len(pack.tokens) * weights + head + attention)
 
 
-def time_witness(learner, data):
+def time_witness(learner: Learner, data: list[Datum]) -> float:
     """Its hooks are timed by themselves, since they take far less than two runs differ by."""
     batch = learner.policy.read(data, 1.0, ["weights"])
     total = 0.0
@@ -87,11 +89,11 @@ def time_witness(learner, data):
     return total
 
 
-def shared(args):
+def shared(args: argparse.Namespace) -> object:
     learner = LearnerConfig(precision="float32").build(ModelConfig(args.model))
     data = make_data(1, 256, 8, 96, learner.model.vocab_size)
 
-    def run(share, witness=True):
+    def run(share: bool, witness: bool = True) -> float:
         learner.packing, learner.config.witness = Packing(learner.config.pack_tokens, share=share), witness
         learner.zero_grads()
         return seconds(learner.forward_backward, data, "cross_entropy")
@@ -113,7 +115,7 @@ def shared(args):
     }
 
 
-def small(args):
+def small(args: argparse.Namespace) -> object:
     lora = LoraConfig(args.lora_rank) if args.lora_rank else None
     learner = LearnerConfig(max_grad_norm=1.0).build(ModelConfig(args.model, lora))
     data = make_data(8, 25, 8, 10, learner.model.vocab_size)
@@ -125,7 +127,7 @@ def small(args):
     return {"forward_backward_seconds": summary(passes), "optim_step_seconds": summary(steps), "peak_mib": peak_mib()}
 
 
-def memory(args):
+def memory(args: argparse.Namespace) -> object:
     shape = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=2, head_dim=32, tie_word_embeddings=True, **shape)
     folder = random_model_folder("wide-vocabulary", lambda: config)

@@ -1,5 +1,6 @@
 """Our whole loop on one of the benchmark's tasks. Prints JSON."""
 
+import argparse
 import contextlib
 import json
 import sys
@@ -20,6 +21,7 @@ from olmo_rl.evals.config import EvalConfig
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.recipes.laptop import quickstart
 from olmo_rl.rewards.config import RewardConfig
+from olmo_rl.run.config import RunConfig
 from olmo_rl.run.start import start_run
 
 
@@ -34,20 +36,20 @@ class Stopwatch(Callback):
 
     priority = -100  # Last, after the evaluation.
 
-    def pre_train(self):
+    def pre_train(self) -> None:
         self.marks.append(time.perf_counter())
 
-    def post_step(self):
+    def post_step(self) -> None:
         self.marks.append(time.perf_counter())
 
-    def log_metrics(self, step, metrics):
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
         self.metrics.setdefault(step, {}).update(metrics)
         if self.reached is None and step and metrics.get("eval/avg_at_k", -1) >= self.target:
             self.reached = step
             self.trainer.cancel_run("the target is reached")
 
 
-def configure(args, folder):
+def configure(args: argparse.Namespace, folder: Path) -> RunConfig:
     """The target is reached with the quickstart as it is. The other tasks do the peer's work: on-policy, unfiltered."""
     config, task = quickstart(), workloads.TASKS[args.task]
     config.model.name, config.data_loader.seed = args.model, args.seed
@@ -78,7 +80,7 @@ def configure(args, folder):
     return config
 
 
-def main():
+def main() -> None:
     parser = workloads.driver_parser(__doc__)
     parser.add_argument("--max-staleness", type=int, default=0, help="for the tasks other than the target")
     parser.add_argument("--divide-cores", action="store_true", help="overlap engine and learner, on half each")

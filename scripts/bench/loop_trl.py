@@ -5,7 +5,9 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from statistics import fmean
+from typing import Any
 
 import torch
 import workloads
@@ -23,14 +25,14 @@ MICRO_BATCHES = {"arithmetic": (8, 16, 32, 64), "target": (8, 16, 32, 64), "few-
 class Stopwatch(TrainerCallback):
     """Each step's wall time, without the evaluations."""
 
-    def __init__(self, evaluate, every, target):
+    def __init__(self, evaluate: Callable[[], float] | None, every: int, target: float) -> None:
         self.evaluate, self.every, self.target = evaluate, every, target
         self.seconds, self.accuracies, self.reached = [], [], False
 
-    def on_train_begin(self, args, state, control, **_):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.started = time.perf_counter()
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.seconds.append(time.perf_counter() - self.started)
         if self.evaluate and state.global_step % self.every == 0:
             self.accuracies.append(self.evaluate())
@@ -39,7 +41,9 @@ class Stopwatch(TrainerCallback):
         self.started = time.perf_counter()
 
 
-def time_micro_batches(trainer, prompt, task, sizes):
+def time_micro_batches(
+    trainer: GRPOTrainer, prompt: list[int], task: workloads.Task, sizes: tuple[int, ...]
+) -> dict[int, float]:
     """The seconds that TRL's loss and its gradient take for a sequence, at each size. The sizes take turns."""
     trainer.current_gradient_accumulation_steps = 1
     model, times = trainer.model.train(), {size: [] for size in sizes}
@@ -55,7 +59,7 @@ def time_micro_batches(trainer, prompt, task, sizes):
     return {size: min(values) for size, values in times.items()}
 
 
-def main():
+def main() -> None:
     parser = workloads.driver_parser(__doc__)
     parser.add_argument("--micro-batch", type=int, default=8, help="sequences in one forward and backward pass")
     parser.add_argument("--tune", action="store_true", help="only time each micro-batch")
@@ -68,14 +72,14 @@ def main():
     if is_few_shot:
         rows = workloads.arithmetic()[: task.prompts] + rows  # Warming up on long prompts would take minutes.
 
-    def reward(completion_ids, answer, **_):
+    def reward(completion_ids: list[list[int]], answer: list[int], **_: Any) -> list[float]:
         texts = tokenizer.decode(completion_ids, skip_special_tokens=True)
         if is_few_shot:
             return [workloads.noise(text) for text in texts]
         ended = [tokenizer.eos_token_id in ids for ids in completion_ids]
         return [float(workloads.is_right(*sample)) for sample in zip(texts, ended, answer, strict=True)]
 
-    def accuracy():
+    def accuracy() -> float:
         held_out = workloads.arithmetic(held_out=True)
         chats = [row["prompt"] for row in held_out]
         batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")

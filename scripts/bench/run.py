@@ -19,11 +19,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import psutil
 import workloads
+
+Result = dict[str, Any]
 
 ENVIRONMENT = {
     # Both sides get these: glibc otherwise returns each large tensor to the kernel, and pays to get it back.
@@ -42,7 +46,7 @@ PAIRS = {
 ROWS = [*PAIRS, "learner", "ledger", "cores", "memory", "rewards"]
 
 
-def measure(script, *arguments):
+def measure(script: str, *arguments: object) -> Result:
     """The JSON that a script prints, and the peak of the resident memory summed over its processes."""
     command = [sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
     print(script, *arguments, file=sys.stderr, flush=True)
@@ -65,17 +69,19 @@ def measure(script, *arguments):
     return result
 
 
-def spread(values):
+def spread(values: list[float]) -> Result:
     return {"median": median(values), "min": min(values), "max": max(values)}
 
 
-def line(work, ratio, goal, ours="", peer="", *, form="{:.2f}×", also=True):
+def line(
+    work: str, ratio: Result, goal: float, ours: str = "", peer: str = "", *, form: str = "{:.2f}×", also: bool = True
+) -> str:
     middle, low, high = (form.format(ratio[key]) for key in ("median", "min", "max"))
     verdict = "met" if ratio["median"] >= goal and also else "SHORT"
     return f"| {work} | {middle} | {low} to {high} | {form.format(goal)} | {verdict} | {ours} | {peer} |"
 
 
-def engine_runs(args):
+def engine_runs(args: argparse.Namespace) -> Iterator[tuple[Result, Result]]:
     """The peer tries each batch size in the first round, and keeps its best."""
     sizes = [64, 32]
     for _ in range(args.repeats):
@@ -85,7 +91,7 @@ def engine_runs(args):
         yield ours, tries[sizes[0]] | {"batch_size": sizes[0]}
 
 
-def loop_runs(task, args):
+def loop_runs(task: str, args: argparse.Namespace) -> Iterator[tuple[Result, Result]]:
     shared = [task, "--model", args.model, "--gsm8k", args.gsm8k, "--target", args.target]
     shared += ["--eval-every", args.eval_every, *(["--steps", args.steps] if args.steps else [])]
     micro_batch = args.micro_batch or measure("loop_trl.py", *shared, "--tune")["best"]
@@ -95,7 +101,7 @@ def loop_runs(task, args):
         yield ours, peer | {"micro_batch": micro_batch}
 
 
-def cores(args):
+def cores(args: argparse.Namespace) -> tuple[object, list[str]]:
     """Whole runs are compared, since overlap moves work from one step into another."""
     shared = ["arithmetic", "--model", args.model, "--max-staleness", 1, "--steps", args.steps or 5]
     runs = [
@@ -110,13 +116,13 @@ def cores(args):
     return runs, [line("Taking turns, against dividing the cores", ratio, 1.0, turns, divided)]
 
 
-def side_by_side(row, args):
+def side_by_side(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
     ours, peer = zip(*(engine_runs(args) if row == "engine" else loop_runs(row, args)), strict=True)
 
-    def memory(runs):
+    def memory(runs: Sequence[Result]) -> float:
         return max(run["peak_gib"] for run in runs)
 
-    def describe(runs):
+    def describe(runs: Sequence[Result]) -> str:
         if row == "engine":
             speed = f"{median(run['tokens_per_second'] for run in runs):.0f} tokens/s"
         elif row == "target":
@@ -134,7 +140,7 @@ def side_by_side(row, args):
     return {"ours": ours, "peer": peer}, [line(work, ratio, goal, describe(ours), describe(peer), also=also)]
 
 
-def run_row(row, args):
+def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
     """All that was measured, and the row's lines of the table."""
     if row in PAIRS:
         return side_by_side(row, args)
@@ -156,7 +162,7 @@ def run_row(row, args):
     return (measure("learner.py", "memory") if row == "memory" else measure("rewards.py")), []
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
     parser.add_argument("--repeats", type=int, default=3)

@@ -5,6 +5,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from olmo_rl.recipes.tasks import arithmetic_held_out, arithmetic_train
 
@@ -23,7 +24,7 @@ class Task:
 TASKS = {"arithmetic": Task(8, 16, 3), "few-shot": Task(4, 64, 1), "target": Task(8, 16, 60)}
 
 
-def add_arguments(parser):
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     beside = Path(__file__).resolve().parents[3] / "shared/data/gsm8k_train.jsonl"
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--gsm8k", default=str(beside) if beside.exists() else "openai/gsm8k", help="JSON lines or hub")
@@ -32,7 +33,7 @@ def add_arguments(parser):
     parser.add_argument("--eval-every", type=int, default=2, help="steps between looks at that accuracy")
 
 
-def driver_parser(description):
+def driver_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--seed", type=int, default=0)
@@ -40,11 +41,11 @@ def driver_parser(description):
     return parser
 
 
-def total_steps(args):
+def total_steps(args: argparse.Namespace) -> int:
     return (args.steps or TASKS[args.task].steps) + (args.task != "target")
 
 
-def arithmetic(held_out=False):
+def arithmetic(held_out: bool = False) -> list[dict[str, Any]]:
     system = {"role": "system", "content": "Be brief."}
     return [
         {"prompt": [system, {"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
@@ -52,22 +53,22 @@ def arithmetic(held_out=False):
     ]
 
 
-def is_right(text, ended, answer):
+def is_right(text: str, ended: bool, answer: int) -> bool:
     numbers = re.findall(r"-?\d+", text)
     return ended and bool(numbers) and int(numbers[-1]) == answer
 
 
-def few_shot(gsm8k, tokenizer):
+def few_shot(gsm8k: str, tokenizer: Any) -> list[dict[str, Any]]:
     """The same worked examples, then a question: the 64 questions that bring the prompt nearest to 400 tokens."""
     from datasets import Dataset, load_dataset
 
     rows = Dataset.from_json(gsm8k) if Path(gsm8k).is_file() else load_dataset(gsm8k, "main", split="train")
     rows, examples = rows.select(range(400)).to_list(), ""
 
-    def chat(text):
+    def chat(text: str) -> list[dict[str, str]]:
         return [{"role": "user", "content": text}]
 
-    def length(messages):
+    def length(messages: list[dict[str, str]]) -> int:
         return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
     for row in rows[:20]:
@@ -78,6 +79,6 @@ def few_shot(gsm8k, tokenizer):
     return [{"prompt": messages, "answer": 0} for messages in chats[:64]]
 
 
-def noise(completion, ground_truth=None):
+def noise(completion: str, ground_truth: object = None) -> float:
     """A seeded reward that differs between samples, so that none of them has a zero advantage."""
     return zlib.crc32(completion.encode()) / 2**32

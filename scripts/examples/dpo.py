@@ -1,16 +1,18 @@
 """Direct preference optimization through a custom loss, with LoRA. Usage: python dpo.py [MODEL]"""
 
 import sys
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from olmo_rl import Datum, LearnerConfig, LoraConfig, ModelConfig, ReferenceConfig, load_tokenizer
 
 BETA = 0.1
 
 
-def main(model="tiny", steps=12, lr=3e-3):
+def main(model: str = "tiny", steps: int = 12, lr: float = 3e-3) -> list[float]:
     tokenizer = load_tokenizer(model)
     learner = LearnerConfig().build(ModelConfig(model, LoraConfig(rank=8)))
 
@@ -24,7 +26,7 @@ def main(model="tiny", steps=12, lr=3e-3):
     # Under LoRA the reference is the same model with its adapters off.
     reference = torch.stack([logprobs.sum() for logprobs in ReferenceConfig().build(learner).forward(data)])
 
-    def dpo_loss(data, logprobs):
+    def dpo_loss(data: Sequence[Datum], logprobs: list[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         rewards = BETA * (torch.stack([values.sum() for values in logprobs]) - reference)
         margins = rewards[0::2] - rewards[1::2]
         return -F.logsigmoid(margins).mean(), {"margin": margins.mean()}

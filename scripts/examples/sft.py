@@ -7,7 +7,7 @@ from olmo_rl import Datum, LearnerConfig, ModelConfig, load_tokenizer
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
-def main(model="tiny", steps=20, lr=3e-3):
+def main(model: str = "tiny", steps: int = 20, lr: float = 3e-3) -> list[float]:
     tokenizer = load_tokenizer(model)
     learner = LearnerConfig().build(ModelConfig(model))
 
