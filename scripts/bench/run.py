@@ -64,7 +64,8 @@ def measure(script: str, *arguments: object) -> Result:
         if process.returncode:
             sys.stderr.write(messages.read()[-4000:])
             raise subprocess.CalledProcessError(process.returncode, command)
-        result = json.load(output) | {"peak_gib": peak / 2**30}
+        printed = "\n" + output.read()  # TRL may print a line of its own as it is imported.
+        result = json.loads(printed[printed.rindex("\n{") :]) | {"peak_gib": peak / 2**30}
     print("   ", json.dumps(result), file=sys.stderr, flush=True)
     return result
 
