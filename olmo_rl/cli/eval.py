@@ -78,6 +78,7 @@ def _evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"There is no option --{unknown[0]}. See olmo-rl eval --help.")
     engine = override(EngineConfig(), {key.removeprefix("engine."): value for key, value in changes.items()})
     engine.validate()
+    engine.check_installed()
     source = SourceConfig(args.data, count=args.count, **source_options(args))
     config = EvalConfig({"data": source}, 1, args.samples, args.temperature, args.top_p, args.max_tokens)
     config.validate()

@@ -1,9 +1,13 @@
 """Which engines sample, how many, and where they run."""
 
+import importlib.metadata
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from olmo_core.config import Config
 
 from olmo_rl.engines.pool import EnginePool
@@ -79,12 +83,22 @@ class EngineConfig(Config):
         """Apart from `validate`, since a laptop that only submits the run needs neither package."""
         if self.kind == "vllm":
             require_extra("vllm", "vllm", "engine.kind=vllm")
+            if not self.cluster_address and not _vllm_finds_a_device():
+                raise UsageError(
+                    "engine.kind=vllm needs a GPU, and PyTorch finds none here. "
+                    "Set engine.kind=torch, or install vLLM's build for CPUs."
+                )
         if self.uses_ray:
             require_extra("ray", "ray", "engine.ray")
 
     @property
     def uses_ray(self) -> bool:
         return self.ray or self.ray_address is not None
+
+    @property
+    def cluster_address(self) -> str | None:
+        """Of a Ray cluster that exists already."""
+        return (self.ray_address or os.environ.get("RAY_ADDRESS") or None) if self.uses_ray else None
 
     @property
     def in_process(self) -> bool:
@@ -97,3 +111,10 @@ class EngineConfig(Config):
         self.validate()
         self.check_installed()
         return build_pool(self, hf_config, Path(tokenizer_folder), max_length)
+
+
+def _vllm_finds_a_device() -> bool:
+    """vLLM's own rule for falling back to the CPU. Importing it to ask would take seconds."""
+    if torch.cuda.is_available() or sys.platform == "darwin" or os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+        return True
+    return "cpu" in importlib.metadata.version("vllm")

@@ -43,7 +43,7 @@ def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, m
 
     if hf_config.num_attention_heads % config.tensor_parallel:
         raise UsageError(f"engine.tensor_parallel must divide the model's {hf_config.num_attention_heads} heads.")
-    cluster = (config.ray_address or os.environ.get("RAY_ADDRESS") or None) if config.uses_ray else None
+    cluster = config.cluster_address
     shared, gpus = (False, []) if gpu is None or cluster else choose_gpus(config, visible_gpus(), gpu)
     takes_turns = shared or bool(config.take_turns)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 import torch
+import workloads
 from transformers import AutoModelForCausalLM
 
 from olmo_rl.engines.embedded.engine import TorchEngine
@@ -40,8 +41,8 @@ def workload(case: str, model: str) -> list[Request]:
     return [Request(str(n), tuple(p), tuple(range(8 * n, 8 * n + 8)), sampling) for n, p in enumerate(prompts)]
 
 
-async def ours(model: str, requests: list[Request]) -> tuple[int, float]:
-    engine = TorchEngine(load_hf_config(model), model_folder(model), dtype=compute_dtype("auto"), max_length=512)
+async def ours(model: str, dtype: torch.dtype, requests: list[Request]) -> tuple[int, float]:
+    engine = TorchEngine(load_hf_config(model), model_folder(model), dtype=dtype, max_length=512)
     await engine.start()
     try:
         await asyncio.to_thread(engine.publish, 0, FolderWeights(model_folder(model)))
@@ -53,12 +54,12 @@ async def ours(model: str, requests: list[Request]) -> tuple[int, float]:
         await engine.close()
 
 
-def peer(model: str, requests: list[Request], batch_size: int) -> tuple[int, float]:
+def peer(model: str, dtype: torch.dtype, requests: list[Request], batch_size: int) -> tuple[int, float]:
     """A batch runs for as long as its longest sample. Nobody knows the lengths ahead, so they are not sorted.
 
     Its static cache is slower than the default one on a CPU.
     """
-    policy = AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=compute_dtype("auto"))
+    policy = AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=dtype)
     samples = [(request.prompt, request.sampling.max_tokens) for request in requests for _ in request.seeds]
 
     def generate(prompts: Sequence[Sequence[int]], length: int) -> None:
@@ -79,14 +80,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("side", choices=["ours", "peer"])
     parser.add_argument("case", choices=["lengths", "quickstart", "few-shot"], nargs="?", default="lengths")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=workloads.MODEL)
+    parser.add_argument("--precision", choices=workloads.PRECISIONS, default="auto")
     parser.add_argument("--batch-size", type=int, default=64, help="the peer's")
     args = parser.parse_args()
     if (args.side, args.case) == ("peer", "quickstart"):
         parser.error("the quickstart case is for our engine only")
     tune_cpu(torch.get_num_threads())
-    work = workload(args.case, args.model)
-    tokens, seconds = (
-        asyncio.run(ours(args.model, work)) if args.side == "ours" else peer(args.model, work, args.batch_size)
-    )
+    work = (args.model, compute_dtype(args.precision), workload(args.case, args.model))
+    tokens, seconds = asyncio.run(ours(*work)) if args.side == "ours" else peer(*work, args.batch_size)
     print(json.dumps({"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}))

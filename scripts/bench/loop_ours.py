@@ -53,6 +53,7 @@ def configure(args: argparse.Namespace, folder: Path) -> RunConfig:
     """The target is reached with the quickstart as it is. The other tasks do the peer's work: on-policy, unfiltered."""
     config, task = quickstart(), workloads.TASKS[args.task]
     config.model.name, config.data_loader.seed = args.model, args.seed
+    config.train_module.precision = config.data_loader.engine.precision = args.precision
     config.trainer.save_folder = str(folder / "run")
     config.trainer.max_duration = Duration.steps(workloads.total_steps(args))
     config.trainer.callbacks = {"checkpointer": CheckpointerCallback(enabled=False)}

@@ -102,7 +102,7 @@ def main() -> None:
             shuffle_dataset=not is_few_shot,
             gradient_checkpointing=False,
             use_cpu=not torch.cuda.is_available(),
-            bf16=compute_dtype("auto") == torch.bfloat16,
+            bf16=compute_dtype(args.precision) == torch.bfloat16,
             optim="adamw_torch_fused",
             learning_rate=3e-5,
             lr_scheduler_type="constant",

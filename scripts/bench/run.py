@@ -84,17 +84,23 @@ def line(
 
 def engine_runs(args: argparse.Namespace) -> Iterator[tuple[Result, Result]]:
     """The peer tries each batch size in the first round, and keeps its best."""
-    sizes = [64, 32]
+    sizes, shared = [64, 32], ["--model", args.model, "--precision", args.precision]
     for _ in range(args.repeats):
-        ours = measure("engine.py", "ours", "--model", args.model)
-        tries = {size: measure("engine.py", "peer", "--model", args.model, "--batch-size", size) for size in sizes}
+        ours = measure("engine.py", "ours", *shared)
+        tries = {size: measure("engine.py", "peer", *shared, "--batch-size", size) for size in sizes}
         sizes = [min(tries, key=lambda size: tries[size]["seconds"])]
         yield ours, tries[sizes[0]] | {"batch_size": sizes[0]}
 
 
 def loop_runs(task: str, args: argparse.Namespace) -> Iterator[tuple[Result, Result]]:
-    shared = [task, "--model", args.model, "--gsm8k", args.gsm8k, "--target", args.target]
-    shared += ["--eval-every", args.eval_every, *(["--steps", args.steps] if args.steps else [])]
+    shared = [task, "--model", args.model, "--precision", args.precision, "--gsm8k", args.gsm8k]
+    shared += [
+        "--target",
+        args.target,
+        "--eval-every",
+        args.eval_every,
+        *(["--steps", args.steps] if args.steps else []),
+    ]
     micro_batch = args.micro_batch or measure("loop_trl.py", *shared, "--tune")["best"]
     for seed in args.seeds or range(args.repeats):
         ours = measure("loop_ours.py", *shared, "--seed", seed)
@@ -104,7 +110,8 @@ def loop_runs(task: str, args: argparse.Namespace) -> Iterator[tuple[Result, Res
 
 def cores(args: argparse.Namespace) -> tuple[object, list[str]]:
     """Whole runs are compared, since overlap moves work from one step into another."""
-    shared = ["arithmetic", "--model", args.model, "--max-staleness", 1, "--steps", args.steps or 5]
+    shared = ["arithmetic", "--model", args.model, "--precision", args.precision]
+    shared += ["--max-staleness", 1, "--steps", args.steps or 5]
     runs = [
         [
             measure("loop_ours.py", *shared, "--seed", seed, *flag)["seconds_with_warm_up"]

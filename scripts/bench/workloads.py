@@ -11,6 +11,7 @@ from olmo_rl.recipes.tasks import arithmetic_held_out, arithmetic_train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
+PRECISIONS = ("auto", "float32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ TASKS = {"arithmetic": Task(8, 16, 3), "few-shot": Task(4, 64, 1), "target": Tas
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     beside = Path(__file__).resolve().parents[3] / "shared/data/gsm8k_train.jsonl"
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precision", choices=PRECISIONS, default="auto", help="of both sides")
     parser.add_argument("--gsm8k", default=str(beside) if beside.exists() else "openai/gsm8k", help="JSON lines or hub")
     parser.add_argument("--steps", type=int, help="steps to time; for the target, the most to try")
     parser.add_argument("--target", type=float, default=0.65, help="the held-out accuracy to reach")

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import model_folder, stop_tokens
+from tests.engines import vllm_on_cpu
 
 GREEDY = ["--temperature", "0", "--engine.precision=float32"]
 
@@ -39,6 +40,15 @@ def assert_greedy_as_transformers(folder, out):
         assert logits.argmax(-1).tolist() == tokens, sample["id"]
         assert sample["truncated"] == (tokens[-1] not in stops) and not set(tokens[:-1]) & set(stops)
         assert sample["completion"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_vllm_gives_the_greedy_completions_of_transformers(data, monkeypatch):
+    for name, value in vllm_on_cpu.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    command = ["eval", "tiny", *data, "--max-tokens", "12", "--temperature", "0", "--out", "a"]
+    assert main([*command, *vllm_on_cpu.OVERRIDES]) == 0
+    assert len(samples("a")) == 4
+    assert_greedy_as_transformers(model_folder("tiny"), "a")
 
 
 def test_a_folder_is_evaluated_compared_and_never_mistaken_for_another(data, capsys):

@@ -1,3 +1,6 @@
+import importlib.metadata
+import sys
+
 import pytest
 import torch
 
@@ -46,7 +49,22 @@ def test_only_one_embedded_engine_is_deterministic_and_takes_turns_on_a_cpu(
     assert (pool.takes_turns, pool.deterministic) == (takes_turns, deterministic)
 
 
-def test_tensor_parallelism_must_divide_the_heads():
+@pytest.mark.skipif(sys.platform == "darwin", reason="vLLM always runs on a Mac's CPU")
+def test_vllm_without_a_device_is_refused_unless_it_runs_elsewhere(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.32.0")
+    for name in ("VLLM_TARGET_DEVICE", "RAY_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    for ray in (False, True):
+        with pytest.raises(UsageError, match=r"needs a GPU.*engine\.kind=torch"):
+            EngineConfig(kind="vllm", ray=ray).check_installed()
+    EngineConfig(kind="vllm", ray_address="127.0.0.1:6379").check_installed()
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.32.0+cpu")
+    EngineConfig(kind="vllm").check_installed()
+
+
+def test_tensor_parallelism_must_divide_the_heads(monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
     with pytest.raises(UsageError, match="must divide"):
         build(kind="vllm", tensor_parallel=7)
 
