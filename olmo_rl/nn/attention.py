@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from olmo_rl.nn.packing import Pack
+from olmo_rl.nn.precision import cast_once
 
 BLOCK_ROWS = 64
 MASK_CACHE_ROWS = 4096
@@ -68,7 +69,7 @@ class PackedAttention(Attention):
         if view is None:
             return super().forward(x, *args, **kwargs)
         # `local_k_slice` says which keys to use, and goes to `sdpa` untouched.
-        return super().forward(x, pos_sin=view.sin, pos_cos=view.cos, local_k_slice=view)  # type: ignore[arg-type]
+        return super().forward(cast_once(x), pos_sin=view.sin, pos_cos=view.cos, local_k_slice=view)  # type: ignore[arg-type]
 
     def sdpa(self, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:  # type: ignore[override]
         view = kwargs.get("local_k_slice")
@@ -115,17 +116,19 @@ class _BlockAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, view: PackView) -> Tensor:
+        ctx.view, ctx.scale = view, q.shape[-1] ** -0.5
+        ctx.save_for_backward(q, k, v)  # In their own type, which may be half the size.
+        q, k, v = q.float() * ctx.scale, k.float(), v.float()
         out = torch.empty_like(q)
         for rows, keys, mask in view.blocks():
             weights = _attention_weights(q[:, rows], k.index_select(1, keys), mask)
             out[:, rows] = torch.bmm(weights, v.index_select(1, keys)).view_as(q[:, rows])
-        ctx.view = view
-        ctx.save_for_backward(q, k, v)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        q, k, v = ctx.saved_tensors
+        q, k, v = (tensor.float() for tensor in ctx.saved_tensors)
+        q = q * ctx.scale
         d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for rows, keys, mask in ctx.view.blocks():
             block_k, d_block = k.index_select(1, keys), d_out[:, rows].flatten(1, 2)
@@ -135,7 +138,7 @@ class _BlockAttention(torch.autograd.Function):
             d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
             d_q[:, rows] = torch.bmm(d_scores, block_k).view_as(q[:, rows])
             d_k.index_add_(1, keys, torch.bmm(d_scores.mT, q[:, rows].flatten(1, 2)))
-        return d_q, d_k, d_v, None
+        return d_q.mul_(ctx.scale), d_k, d_v, None
 
 
 def _attention_weights(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
@@ -147,9 +150,9 @@ def _attention_weights(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
 @torch.compiler.disable
 def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, view: PackView) -> Tensor:
     def by_head(tensor: Tensor) -> Tensor:
-        return tensor.float().transpose(0, 1).contiguous()
+        return tensor.transpose(0, 1).contiguous()
 
     with torch.autocast(q.device.type, enabled=False):
-        grouped = by_head(q.unflatten(1, (k.shape[1], -1))) * q.shape[-1] ** -0.5
+        grouped = by_head(q.unflatten(1, (k.shape[1], -1)))
         out = _BlockAttention.apply(grouped, by_head(k), by_head(v), view)
     return out.transpose(0, 1).to(q.dtype).contiguous().view(q.shape)

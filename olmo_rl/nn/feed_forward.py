@@ -5,6 +5,8 @@ from olmo_core.nn.feed_forward import FeedForward
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from olmo_rl.nn.precision import cast_once
+
 
 class LeanFeedForward(FeedForward):
     """Keeps its two wide projections, and computes the activation and their product again.
@@ -15,6 +17,7 @@ class LeanFeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return super().forward(x)
+        x = cast_once(x)
         return checkpoint(self._project_down, self.w1(x), self.w3(x), use_reentrant=False, preserve_rng_state=False)
 
     def _project_down(self, gate: Tensor, up: Tensor) -> Tensor:

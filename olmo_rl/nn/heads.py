@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from olmo_rl.nn.lora import LoraLinear
+from olmo_rl.nn.precision import cast_once
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 """How many logits are computed at once."""
@@ -55,11 +56,9 @@ class LogprobHead(LMHead):
         factors = [hidden.index_select(0, distinct), weight]
         if isinstance(self.w_out, LoraLinear) and self.w_out.enabled:
             factors += [self.w_out.project_down(factors[0]), self.w_out.lora_b]
-        device = hidden.device.type
-        if torch.is_autocast_enabled(device):
-            factors = [factor.to(torch.get_autocast_dtype(device)) for factor in factors]
+        factors = [cast_once(factor) for factor in factors]
         kept_logits = KEPT_LOGITS if torch.is_grad_enabled() else 0
-        with torch.autocast(device, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False):
             return HeadOutput(*_ChunkedLogprobs.apply(rows, targets, temperature, kept_logits, *factors))
 
 

@@ -19,6 +19,11 @@ def compute_dtype(choice: Precision) -> torch.dtype:
     return dtypes[choice]
 
 
+def cast_once(x: torch.Tensor) -> torch.Tensor:
+    """Autocast would round `x` anew for each projection that reads it, and keep every copy for the backward pass."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
 def _has_bfloat16_instructions() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -50,6 +50,20 @@ def test_logprobs_and_gradients_match_transformers(name):
         assert_close(step_gradients(learner)[0], gradients)
 
 
+def test_bfloat16_keeps_one_rounded_copy_of_each_activation():
+    learner, kept = make_learner(precision="bfloat16"), {}
+
+    def keep(tensor):
+        if tensor.dtype == torch.bfloat16:
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        learner.forward_backward(make_data()[:1], "cross_entropy")
+    values = [tuple(tensor.flatten().tolist()) for tensor in kept.values()]
+    assert len(set(values)) == len(values) > 10
+
+
 def test_bfloat16_computes_on_float32_master_weights():
     learner, data = make_learner(precision="bfloat16"), make_data()
     before = snapshot(learner)
