@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 
 import psutil
 import torch
+from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import Qwen3Config
 
 from olmo_rl.learner.config import LearnerConfig
@@ -57,6 +58,14 @@ def summary(values: Sequence[float]) -> dict[str, float]:
 
 def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def tensor_peak_mib(function: Callable[..., object], *args: object) -> float:
+    """The most that its tensors hold at once. The process's peak also counts what the allocator keeps for later."""
+    tracker = MemTracker()
+    with tracker:
+        function(*args)
+    return sum(device["Total"] for device in tracker.get_tracker_snapshot("peak").values()) / 2**20
 
 
 def matmul_rates(device: torch.device) -> tuple[float, float]:
@@ -133,12 +142,17 @@ def memory(args: argparse.Namespace) -> object:
     folder = random_model_folder("wide-vocabulary", lambda: config)
     learner = LearnerConfig(precision="float32", pack_tokens=8192).build(ModelConfig(str(folder)))
     idle = psutil.Process().memory_info().rss / 2**20
+    # Rising, since the process's peak never falls.
+    data = {length: make_data(1, 1, 1, length, VOCABULARY) for length in (2048, 4096, 8192, 16384)}
     rows = []
-    for length in (2048, 4096, 6144, 8192):  # Rising, since the process's peak never falls.
-        learner.forward_backward(make_data(1, 1, 1, length, VOCABULARY), "cross_entropy")
+    for length in data:
+        learner.forward_backward(data[length], "cross_entropy")
         learner.zero_grads()
         whole_logits = length * VOCABULARY * 4 / 2**20
         rows.append({"tokens": length, "peak_above_idle_mib": peak_mib() - idle, "whole_logits_mib": whole_logits})
+    for row, batch in zip(rows, data.values(), strict=True):
+        row["tensors_mib"] = tensor_peak_mib(learner.forward_backward, batch, "cross_entropy")
+        learner.zero_grads()
     return rows
 
 

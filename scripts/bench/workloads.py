@@ -22,7 +22,7 @@ class Task:
     """After one step of warm-up. For the target, the most steps to try."""
 
 
-TASKS = {"arithmetic": Task(8, 16, 3), "few-shot": Task(4, 64, 1), "target": Task(8, 16, 60)}
+TASKS = {"arithmetic": Task(8, 16, 3), "few-shot": Task(4, 64, 1), "target": Task(8, 16, 30)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gsm8k", default=str(beside) if beside.exists() else "openai/gsm8k", help="JSON lines or hub")
     parser.add_argument("--steps", type=int, help="steps to time; for the target, the most to try")
     parser.add_argument("--target", type=float, default=0.65, help="the held-out accuracy to reach")
-    parser.add_argument("--eval-every", type=int, default=2, help="steps between looks at that accuracy")
+    parser.add_argument("--eval-every", type=int, default=3, help="steps between looks at that accuracy")
 
 
 def driver_parser(description: str | None) -> argparse.ArgumentParser:
