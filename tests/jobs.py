@@ -13,10 +13,13 @@ from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback
 
 from olmo_rl.cli.main import main
-from olmo_rl.run.export import export_run
+from olmo_rl.learner.export import export_checkpoint
+from olmo_rl.nn.config import ModelConfig
+from olmo_rl.run.codec import decode
 from olmo_rl.store.audit import audit
-from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.folder import RunFolder, find_checkpoint
 from olmo_rl.store.metrics import read_metrics
+from olmo_rl.store.model_record import read_model_record
 from tests.conftest import ROOT
 from tests.ranks import CONTEXT, free_port, rank_environment
 
@@ -113,10 +116,12 @@ def assert_learned(folder):
 
 
 def weights_of(folder):
+    """The master weights, with every bit."""
     from safetensors.torch import load_file
 
     out = folder.with_name(f"{folder.name}-{time.monotonic_ns()}")
-    export_run(folder, out, merge=True)
+    checkpoint = find_checkpoint(folder)
+    export_checkpoint(decode(read_model_record(checkpoint), ModelConfig, "model"), checkpoint, out, merge=True)
     return {name: tensor for file in out.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 

@@ -239,5 +239,6 @@ class Learner:
             lambda name: whole(parameters[name]),
             Path(folder),
             merge=merge,
+            trained_in=self.policy.dtype,
             chat_template=chat_template,
         )

@@ -29,7 +29,9 @@ TEMPLATE_FILE = "chat_template.jinja"
 _SCORE = "lm_head.score.weight"
 
 
-def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge: bool = False) -> None:
+def export_checkpoint(
+    model: ModelConfig, checkpoint: Path, out: Path, *, merge: bool = False, trained_in: torch.dtype = torch.float32
+) -> None:
     """Writes the model in a `step{N}` or `save_state` folder. Under LoRA it writes the adapter, unless `merge`."""
     checkpoint, out = Path(checkpoint), Path(out)
     saved = saved_shapes(checkpoint)
@@ -48,7 +50,7 @@ def export_checkpoint(model: ModelConfig, checkpoint: Path, out: Path, *, merge:
         return state[f"model.{name}"]
 
     template = (checkpoint / TEMPLATE_FILE).read_bytes().decode() if (checkpoint / TEMPLATE_FILE).is_file() else None
-    export_model(model, skeleton, read, out, merge=merge, chat_template=template)
+    export_model(model, skeleton, read, out, merge=merge, trained_in=trained_in, chat_template=template)
 
 
 def export_model(
@@ -58,16 +60,21 @@ def export_model(
     out: Path,
     *,
     merge: bool,
+    trained_in: torch.dtype,
     chat_template: str | None = None,
 ) -> None:
     """`parameters` give names and shapes, and `read` gives whole values. Every rank calls it, and rank 0 writes."""
     if out.is_file() or out.resolve() == model_folder(model.name, weights=False).resolve():
         raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
     hf_config = classifier_config(model) if _SCORE in parameters else model.engine_config()
+
+    def as_trained(name: str) -> torch.Tensor:
+        # Master weights also hold updates too small for bfloat16. No forward pass has seen those, and they do harm.
+        return read(name).to(trained_in).float() if model.lora is None and name != _SCORE else read(name)
+
     if model.lora is None or merge:
-        save_hf_folder(
-            MergedWeights(parameters, read, hf_config, model.lora), hf_config, model.name, out, chat_template
-        )
+        weights = MergedWeights(parameters, as_trained, hf_config, model.lora)
+        save_hf_folder(weights, hf_config, model.name, out, chat_template)
         return
     trained = {hf_name(name, hf_config): read(name).cpu() for name, value in parameters.items() if value.requires_grad}
     if get_rank() == 0:

@@ -1,4 +1,4 @@
-"""The file that tells which model a checkpoint's tensors belong to."""
+"""The file that tells which model a checkpoint's tensors belong to, and how it was computed."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,17 @@ FORMAT = 1
 _NAME = "model.json"
 
 
-def write_model_record(checkpoint: Path, model: dict[str, Any]) -> None:
-    write_atomically(checkpoint / _NAME, json.dumps({"format": FORMAT, "model": model}).encode())
+def write_model_record(checkpoint: Path, model: dict[str, Any], precision: str) -> None:
+    record = {"format": FORMAT, "model": model, "precision": precision}
+    write_atomically(checkpoint / _NAME, json.dumps(record).encode())
 
 
 def read_model_record(checkpoint: Path) -> dict[str, Any]:
     record = read_json(checkpoint / _NAME)
     check_format(checkpoint / _NAME, record.get("format"), FORMAT)
     return record["model"]
+
+
+def recorded_precision(checkpoint: Path) -> str | None:
+    """That which the learner computed in, if the checkpoint tells."""
+    return read_json(checkpoint / _NAME).get("precision") if (checkpoint / _NAME).is_file() else None

@@ -23,7 +23,7 @@ from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.store.files import write_error
-from olmo_rl.store.model_record import write_model_record
+from olmo_rl.store.model_record import recorded_precision, write_model_record
 from olmo_rl.train.bookkeeping import BookkeepingCallback, set_trainer_options
 from olmo_rl.train.keepalive import KeepaliveCallback
 from olmo_rl.train.run_folder_callback import RunFolderCallback
@@ -142,7 +142,7 @@ class LearnerTrainModule(TrainModule):
                 raise write_error(folder, OSError(int(cause[1]), cause[2])) from error
             raise
         if self.control.rank == 0:
-            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config))
+            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config), self._precision)
 
     def load_state_dict_direct(
         self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any
@@ -151,6 +151,16 @@ class LearnerTrainModule(TrainModule):
         check_saved_shapes(Path(folder).parent, state["model"])
         load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
         self.load_state_dict(state)
+        saved = recorded_precision(Path(folder).parent) or self._precision
+        if saved != self._precision and self.model_config.lora is None and self.control.rank == 0:
+            log.warning(
+                f"The checkpoint was trained in {saved}, and this run computes in {self._precision}, which changes "
+                f"what the model says. To go on as before, set train_module.precision={saved}."
+            )
+
+    @property
+    def _precision(self) -> str:
+        return str(self.learner.policy.dtype).removeprefix("torch.")
 
     @property
     def eval_batch_spec(self) -> EvalBatchSpec:

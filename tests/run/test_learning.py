@@ -70,19 +70,26 @@ def test_evaluation_sees_one_version_and_changes_no_weight(tmp_path):
     assert [row["step"] for row in rows if "eval/pass_at_k" in row] == [2, 4, 5]
 
 
-def test_exports_load_in_transformers_with_their_template(tmp_path):
+@pytest.mark.parametrize(("precision", "other"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_exports_hold_the_weights_that_were_computed_with_and_their_template(tmp_path, precision, other):
     run = tmp_path / "run"
-    train_tiny(run, "--steps=3", "--trainer.callbacks.export.every=2").succeed()
+    flags = ["--steps=3", "--trainer.callbacks.export.every=2", f"--train_module.precision={precision}"]
+    train_tiny(run, *flags).succeed()
+    masters = weights_of(run)
+    assert not any(torch.equal(value, value.bfloat16().float()) for value in masters.values())
     assert sorted(path.name for path in (run / "hf").iterdir()) == ["step000002", "step000003"]
     assert main(["export", str(run), str(tmp_path / "out")]) == 0
     assert main(["export", str(run), str(tmp_path / "out")]) == 2
     for folder in (tmp_path / "out", run / "hf" / "step000003"):
         model = AutoModelForCausalLM.from_pretrained(folder)
         assert model.lm_head.weight is model.model.embed_tokens.weight
-        assert all(torch.equal(model.state_dict()[name], value) for name, value in weights_of(run).items())
+        for name, value in masters.items():
+            assert torch.equal(model.state_dict()[name], value.to(getattr(torch, precision)).float())
         assert "hi" in AutoTokenizer.from_pretrained(folder).apply_chat_template(
             [{"role": "user", "content": "hi"}], tokenize=False
         )
+    resumed = train_tiny(run, "--steps=4", f"--train_module.precision={other}").succeed()
+    assert f"set train_module.precision={precision}" in resumed.output()
 
 
 def test_a_run_with_no_signal_saves_and_explains(tmp_path):

@@ -41,7 +41,7 @@ def strike_before(owner, name, when, number=signal.SIGKILL):
 
 
 def kill_in_a_save():
-    strike_before(base_module, "write_model_record", lambda folder, _: "step4" in str(folder))
+    strike_before(base_module, "write_model_record", lambda folder, *_: "step4" in str(folder))
 
 
 def kill_before_a_save_is_sealed():
