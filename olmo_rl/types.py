@@ -1,7 +1,7 @@
 """The small, frozen values that every layer shares. Text is for templates and verifiers; the rest is token ids."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -9,6 +9,9 @@ if TYPE_CHECKING:
 
 NON_FINITE_LOGPROB = "non-finite log-prob"
 """The `Episode.masked` of a sample that its engine spoiled."""
+
+NO_VERDICT = "no verdict"
+"""The `Episode.masked` of a sample that could not be scored, as when its verifier was down."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,10 @@ class Prompt:
     source: str = ""
     """The dataset's label in metrics and reports."""
     messages: tuple[Mapping[str, str], ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The row's other columns, as JSON values, for verifiers and environments that ask for one by name."""
+    row_id: str | None = None
+    """The row's own `id`, if it has one, by which its rollouts can be joined to the data."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +49,34 @@ class Completion:
 
 
 @dataclass(frozen=True, slots=True)
+class Turn:
+    """One reply of the policy, and what the environment added after it."""
+
+    sampled: int
+    """How many of the episode's sampled tokens are this turn's. They follow those of the earlier turns."""
+    added: Sequence[int] = ()
+    """The environment's tokens, which the next turn reads. They get no loss."""
+    kept: int | None = None
+    """Where a template rewrites history: how many tokens of the context so far stay ahead of `added`. None is all."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    """Tokens as the model read them in one context, and where among them it sampled."""
+
+    tokens: tuple[int, ...]
+    spans: tuple[tuple[int, int], ...]
+    """The start and end, in `tokens`, of each reply that was sampled in this context."""
+    first_sampled: int
+    """The place of its first sampled token in the episode's `completion`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Episode:
-    """A scored completion."""
+    """One scored attempt at a prompt: a single reply, or several turns with an environment."""
 
     completion: Completion
+    """All that the policy sampled, turn after turn, without the environment's tokens."""
     text: str
     reward: float
     correct: bool = False
@@ -55,6 +86,35 @@ class Episode:
     """Why the episode gets no loss, if so."""
     fault: Literal["timeout", "crash", "error"] | None = None
     """How its verifier failed, if so."""
+    parts: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """Each verifier's score and its named parts, unweighted, as in {"math": 1.0, "mine/length": 0.5}."""
+    turns: tuple[Turn, ...] = ()
+    """How the completion divides into turns. Empty stands for one turn with nothing added."""
+
+    @property
+    def has_reward(self) -> bool:
+        """Without one, the episode has no part in its group's mean, in the filter or in mean rewards."""
+        return self.masked != NO_VERDICT
+
+    def sequences(self, prompt: Sequence[int]) -> list[TokenSequence]:
+        """The contexts that this episode was sampled in: one, and one more for each turn that rewrote history."""
+        sequences = []
+        context = list(prompt)
+        spans: list[tuple[int, int]] = []
+        first_sampled = taken = 0
+        for turn in self.turns or (Turn(len(self.completion.tokens)),):
+            spans.append((len(context), len(context) + turn.sampled))
+            context += self.completion.tokens[taken : taken + turn.sampled]
+            taken += turn.sampled
+            if turn.kept is not None and turn.kept < len(context):
+                sequences.append(TokenSequence(tuple(context), tuple(spans), first_sampled))
+                del context[turn.kept :]
+                spans, first_sampled = [], taken
+            context += turn.added
+        if spans:
+            # No turn read what the environment added after the last reply.
+            sequences.append(TokenSequence(tuple(context[: spans[-1][1]]), tuple(spans), first_sampled))
+        return sequences
 
 
 @dataclass(frozen=True, slots=True)
