@@ -1,9 +1,10 @@
-"""Writing files so that a crash or a full disk never leaves half of one, and checking the versions of those read."""
+"""Writing files so that a crash or a full disk never leaves half of one, and moving aside what is in the way."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
 
 def write_error(path: Path, error: BaseException) -> RunError:
     return RunError(
-        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. The last whole checkpoint is intact. "
+        f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is intact. "
         "If the disk is full, free some space; then run the same command to resume."
     )
 
@@ -39,6 +40,20 @@ def write_atomically(path: Path, content: bytes) -> None:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def move_aside(paths: Sequence[Path], root: Path) -> Path:
+    """Moves paths below `root` into a new folder `root/earlier-N`, in the same layout, and returns that folder."""
+    for number in itertools.count(1):
+        aside = root / f"earlier-{number}"
+        if not aside.exists():
+            break
+    for path in paths:
+        target = aside / path.relative_to(root)
+        with explaining_write_errors(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    return aside
 
 
 def lock_folder(path: Path, user: str, flag: str) -> BaseFileLock:
