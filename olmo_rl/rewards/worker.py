@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from olmo_rl.errors import UsageError
-from olmo_rl.rewards import verifiers
+from olmo_rl.rewards import clock, verifiers
 
 # The journal has one JSON value a line: a sample's list of scores, an object that describes a failure, or one of these.
 WORKING, LOADING = "working", "loading"
@@ -92,7 +92,7 @@ def main(channel: int, journal: int) -> None:
         finally:
             note(WORKING)
 
-    verifiers.untimed = untimed
+    clock.untimed = untimed
     sys.path[:], implementations, megabytes = pickle.load(jobs)
     loaded = {}
     for name, implementation in implementations.items():

@@ -47,7 +47,7 @@ def context(completion, ground_truth, truncated, messages):
 
 
 def broken_comparison(completion, ground_truth):
-    from olmo_rl.rewards import symbolic, verifiers
+    from olmo_rl.rewards import grading, symbolic
 
     symbolic.verify = None
-    return verifiers.math(completion, ground_truth)
+    return grading.math(completion, ground_truth)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from olmo_rl.errors import UsageError
 from olmo_rl.rewards import answers, symbolic
-from olmo_rl.rewards.verifiers import exact, gsm8k, math, resolve, think_format
+from olmo_rl.rewards.grading import exact, gsm8k, math, think_format
+from olmo_rl.rewards.verifiers import resolve
 
 EQUAL = [
     (r"0.\overline{3}", r"\frac13"),
@@ -198,7 +199,7 @@ def test_the_fast_path_agrees_with_the_symbolic_one(first, second, form, factor)
 def test_plain_numbers_need_neither_sympy_nor_torch():
     script = r"""
 import sys, olmo_rl.rewards.worker
-from olmo_rl.rewards.verifiers import math
+from olmo_rl.rewards.grading import math
 assert math(r"\boxed{\$1,200.0 \text{ a day}}", "01200") and not math("Answer: 3/4", "0.7")
 assert not {"sympy", "math_verify", "torch", "numpy", "olmo_core"} & set(sys.modules)
 """
