@@ -13,11 +13,12 @@ import pyarrow.parquet as pq
 
 from olmo_rl.store.files import check_format, damaged, write_atomically
 from olmo_rl.store.packed import Packed
-from olmo_rl.types import Completion, Episode, Group, Prompt
+from olmo_rl.types import Completion, Episode, Group, Prompt, Turn
 
-FORMAT = 1
+FORMAT = 2
 _HEADER_KEY = b"olmo_rl"
 _IDS = pa.list_(pa.int32())
+_TURN = pa.struct({"sampled": pa.int32(), "added": _IDS, "kept": pa.int32()})
 SCHEMA = pa.schema(
     {
         "outcome": pa.string(),
@@ -40,8 +41,14 @@ SCHEMA = pa.schema(
         "verifier_reward": pa.float64(),
         "masked": pa.string(),
         "fault": pa.string(),
+        "row_id": pa.string(),
+        "columns": pa.string(),
+        "parts": pa.map_(pa.string(), pa.float64()),
+        "turns": pa.list_(_TURN),
     }
 )
+_DEFAULTS: dict[str, Any] = {"row_id": None, "columns": "{}", "parts": [], "turns": []}
+"""The value of each column in a file that was written before it existed."""
 _EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault")
 _PER_TOKEN = {"prompt_tokens": "i", "tokens": "i", "logprobs": "f", "versions": "i"}
 """These columns pass through arrays, by type code: a large step has too many numbers to handle one at a time."""
@@ -104,10 +111,16 @@ def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, 
     try:
         file = pq.ParquetFile(path, page_checksum_verification=True)
         header = json.loads(file.schema_arrow.metadata[_HEADER_KEY])
-        table = file.read(columns)
+        wanted = SCHEMA.names if columns is None else columns
+        absent = [name for name in wanted if name in _DEFAULTS and name not in file.schema_arrow.names]
+        table = file.read([name for name in wanted if name not in absent])
     except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
-    check_format(path, header.pop("format"), FORMAT)
+    if (found := header.pop("format")) != 1:
+        check_format(path, found, FORMAT)
+    for name in absent:
+        column = SCHEMA.field(name)
+        table = table.append_column(column, pa.array([_DEFAULTS[name]] * file.metadata.num_rows, column.type))
     return header, table
 
 
@@ -146,14 +159,19 @@ def _rows(outcome: str, group: Group) -> list[dict[str, Any]]:
         "ground_truth": json.dumps(prompt.ground_truth),
         "verifiers": prompt.verifiers,
         "prompt_tokens": prompt.tokens,
+        "row_id": prompt.row_id,
+        "columns": json.dumps(dict(prompt.columns)),
     }
-    return [
-        shared
-        | {name: getattr(episode.completion, name) for name in ("tokens", "logprobs", "versions", "finish")}
-        | {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
-        | {"sample": index}
-        for index, episode in enumerate(group.episodes)
-    ]
+    return [shared | {"sample": index} | _episode_row(episode) for index, episode in enumerate(group.episodes)]
+
+
+def _episode_row(episode: Episode) -> dict[str, Any]:
+    row = {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
+    for name in ("tokens", "logprobs", "versions", "finish"):
+        row[name] = getattr(episode.completion, name)
+    row["parts"] = list(episode.parts.items())
+    row["turns"] = [{"sampled": turn.sampled, "added": list(turn.added), "kept": turn.kept} for turn in episode.turns]
+    return row
 
 
 def _group(rows: list[dict[str, Any]]) -> Group:
@@ -165,12 +183,16 @@ def _group(rows: list[dict[str, Any]]) -> Group:
         verifiers=tuple(first["verifiers"]),
         source=first["source"],
         messages=tuple(json.loads(first["messages"])),
+        columns=json.loads(first["columns"]),
+        row_id=first["row_id"],
     )
-    episodes = tuple(
-        Episode(
-            Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"]),
-            **{name: row[name] for name in _EPISODE_COLUMNS},
-        )
-        for row in rows
+    return Group(first["group"], first["epoch"], prompt, tuple(_episode(row) for row in rows))
+
+
+def _episode(row: dict[str, Any]) -> Episode:
+    return Episode(
+        Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"]),
+        parts=dict(row["parts"]),
+        turns=tuple(Turn(turn["sampled"], tuple(turn["added"]), turn["kept"]) for turn in row["turns"]),
+        **{name: row[name] for name in _EPISODE_COLUMNS},
     )
-    return Group(first["group"], first["epoch"], prompt, episodes)

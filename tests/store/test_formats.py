@@ -1,11 +1,14 @@
+import dataclasses
 import json
 
+import pyarrow.parquet as pq
 import pytest
 
 from olmo_rl.errors import UsageError
 from olmo_rl.store import rollouts
 from olmo_rl.store.metrics import MetricsWriter, read_metrics
 from olmo_rl.store.rollouts import StepRollouts, read_groups, write_groups
+from olmo_rl.types import Group, Prompt, Turn
 from tests.groups import episode, group
 
 RECORD = StepRollouts(
@@ -23,6 +26,25 @@ RECORD = StepRollouts(
 def test_rollouts_come_back_whole(tmp_path):
     write_groups(tmp_path / "file", RECORD)
     assert read_groups(tmp_path / "file", StepRollouts) == RECORD
+
+
+def test_turns_parts_and_columns_come_back_whole(tmp_path):
+    turns = (Turn(1, (7, 8), kept=2), Turn(2))
+    prompt = Prompt("p", (1, 2), columns={"level": [1, None], "é": {"a": 0.5}}, row_id="17")
+    scored = episode([1, 2, 3], 0.5, parts={"math": 1.0, "mine/length": 0.25}, turns=turns)
+    record = dataclasses.replace(RECORD, trained=(Group(0, 0, prompt, (scored, episode([3], 0.0))),))
+    write_groups(tmp_path / "file", record)
+    assert read_groups(tmp_path / "file", StepRollouts) == record
+
+
+def test_a_file_of_the_first_format_gets_defaults(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rollouts, "FORMAT", 1)
+        write_groups(tmp_path / "file", RECORD)
+    first_columns = pq.read_table(tmp_path / "file").drop_columns(["row_id", "columns", "parts", "turns"])
+    pq.write_table(first_columns, tmp_path / "file")
+    assert read_groups(tmp_path / "file", StepRollouts) == RECORD
+    assert rollouts.read_table(tmp_path / "file", ["turns"])[1].to_pylist() == [{"turns": []}] * 3
 
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
