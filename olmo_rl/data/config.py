@@ -10,15 +10,16 @@ from olmo_core.config import Config
 from olmo_rl.data.dataset import PromptDataset, take
 from olmo_rl.data.rows import Row, read_rows
 from olmo_rl.data.sources import check_source
-from olmo_rl.data.templates import PromptRenderer, load_template, with_system_prompt
+from olmo_rl.data.templates import TEMPLATES, PromptRenderer, load_template, with_system_prompt
 from olmo_rl.errors import UsageError
+from olmo_rl.store.path_fields import PathKind, holds
 
 
 @dataclass
 class SourceConfig(Config):
     """One dataset of a mix."""
 
-    path: str
+    path: str = field(metadata=holds(PathKind.DATA))
     """A file or folder, a hub dataset, a short name such as "aime2025", or "module:function" that returns rows."""
     fraction: float | None = None
     """The share of its rows to take, chosen at random. Above 1, rows repeat. By default, all."""
@@ -52,11 +53,11 @@ def as_source(source: str | SourceConfig) -> SourceConfig:
 class PromptDatasetConfig(Config):
     """The problems to train on."""
 
-    sources: list[str | SourceConfig] = field(default_factory=list)
+    sources: list[str | SourceConfig] = field(default_factory=list, metadata=holds(PathKind.DATA))
     """The datasets to mix, each a path or a `SourceConfig`."""
     max_prompt_tokens: int = 2048
     """Longer prompts are skipped and counted."""
-    chat_template: str | None = None
+    chat_template: str | None = field(default=None, metadata=holds(PathKind.FILE, builtin=TEMPLATES))
     """A Jinja file, "role_tags", "chatml_boxed", "answer_line" or "think_answer". By default, the tokenizer's own."""
     system_prompt: str | None = None
     """Replaces each row's system message. "" removes it."""

@@ -16,8 +16,9 @@ from olmo_rl.data.fields import Messages, as_messages, find, is_blank, missing, 
 from olmo_rl.data.files import Record
 from olmo_rl.data.rows import PROMPT_COLUMNS, find_prompt
 from olmo_rl.data.sources import check_source, read_source
-from olmo_rl.data.templates import PromptRenderer, load_template
+from olmo_rl.data.templates import TEMPLATES, PromptRenderer, load_template
 from olmo_rl.errors import UsageError
+from olmo_rl.store.path_fields import PathKind, holds
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class PreferenceDataset:
 class PreferenceDatasetConfig(Config):
     """The pairs that a reward model learns from."""
 
-    sources: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list, metadata=holds(PathKind.DATA))
     """Files, folders, hub datasets or "module:function", whose rows have `chosen`, `rejected`, and perhaps a prompt
     and a `margin`."""
     split: str | None = None
@@ -65,7 +66,9 @@ class PreferenceDatasetConfig(Config):
     """A pair is skipped and counted if either side, with its prompt, is longer."""
     held_out: float = 0.1
     """The share of the prompts whose pairs are kept out of training, to measure accuracy on."""
-    chat_template: str = "auto"
+    chat_template: str = field(
+        default="auto", metadata=holds(PathKind.FILE, builtin=("auto", "tokenizer", "plain", *TEMPLATES))
+    )
     """A Jinja file, "tokenizer" for its own, or "plain" for prompt, reply and EOS with nothing between. "auto" is
     plain if all rows are plain text under TRL's column names."""
     seed: int = 0

@@ -12,13 +12,14 @@ from olmo_rl.data.config import PromptDatasetConfig, SourceConfig, as_source
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.protocol import Sampling
 from olmo_rl.errors import UsageError
+from olmo_rl.store.path_fields import PathKind, holds
 
 
 @dataclass
 class EvalConfig(Config):
     """Evaluation during training: at step 0, every so many steps, and at the end."""
 
-    sets: dict[str, str | SourceConfig] = field(default_factory=dict)
+    sets: dict[str, str | SourceConfig] = field(default_factory=dict, metadata=holds(PathKind.DATA))
     """The benchmarks, by the names that their metrics and folders get. With none, nothing is evaluated."""
     every: int = 100
     """Steps between evaluations."""

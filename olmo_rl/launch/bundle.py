@@ -9,9 +9,8 @@ import importlib.metadata
 import io
 import json
 import os
-import re
 import tarfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,15 @@ from packaging.requirements import Requirement
 
 import olmo_rl
 from olmo_rl.data.imports import is_import_path
-from olmo_rl.data.templates import TEMPLATES
 from olmo_rl.errors import UsageError
 from olmo_rl.launch.layout import Layout, engine_of
-from olmo_rl.nn.tiny import TINY_MODELS
-from olmo_rl.run.codec import CLASS_KEY, decode
+from olmo_rl.run.codec import CLASS_KEY
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.run.config_file import config_data
+from olmo_rl.store.path_fields import PathKind, map_paths
 
 MAX_BYTES = 256 * 2**20
 PACKAGE = Path(olmo_rl.__file__).parent
-
-_DATA = r"dataset\.sources\.\d+(\.path)?|eval\.sets\.[^.]+(\.path)?"
-_MODEL = r"model\.name|.*\.verifiers\.[^.]+\.model"
-_CODE = r".*\.verifiers\.[^.]+(\.function)?"
 
 # As a Python recipe, it puts its folder on `sys.path`, last: the user's modules are found, and hide no others.
 _JOB_RECIPE = b"""from pathlib import Path
@@ -48,31 +42,26 @@ def on_mount(path: str, config: BaseRunConfig) -> bool:
     return any(Path(os.path.normpath(path)).is_relative_to(mount) for mount in config.launch.weka.values())
 
 
-def map_paths(data: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """A config's data, with `change(kind, text)` in place of each text that may name a file or a module."""
+def _class_modules(data: Any) -> Iterator[str]:
+    """The modules of the classes that a config's data names, such as a user's callback."""
     if isinstance(data, dict):
-        return {name: map_paths(item, change, f"{key}{str(name).replace('.', '_')}.") for name, item in data.items()}
+        if CLASS_KEY in data:
+            yield data[CLASS_KEY].rpartition(".")[0]
+        data = list(data.values())
     if isinstance(data, list):
-        return [map_paths(item, change, f"{key}{index}.") for index, item in enumerate(data)]
-    if not isinstance(data, str):
-        return data
-    key = key.removesuffix(".")
-    if key.endswith(CLASS_KEY):
-        change("module", data.rpartition(".")[0])
-    elif re.fullmatch(f"{_DATA}|{_CODE}", key) and is_import_path(data):
-        where, _, name = data.rpartition(":")
-        return f"{change('code' if where.endswith('.py') else 'module', where)}:{name}"
-    elif re.fullmatch(_DATA, key) or (key.endswith("chat_template") and data not in TEMPLATES):
-        return change("data", data)
-    elif re.fullmatch(_MODEL, key) and data.lower() not in ("tiny", *TINY_MODELS):
-        return change("model", data)
-    return data
+        for item in data:
+            yield from _class_modules(item)
 
 
 def validate(config: BaseRunConfig) -> None:
     """As `config.validate`, but a file on a Weka mount need not be on this machine: one that is stands in for it."""
-    data = map_paths(config_data(config), lambda kind, path: __file__ if on_mount(path, config) else path)
-    decode(data, type(config)).validate()
+
+    def stand_in(kind: PathKind, text: str) -> str:
+        if not on_mount(text, config):
+            return text
+        return f"{__file__}:validate" if is_import_path(text) else __file__
+
+    map_paths(config, stand_in).validate()
 
 
 class Bundle:
@@ -84,7 +73,9 @@ class Bundle:
         self.files: dict[str, bytes] = {"work/olmo_rl_job.py": _JOB_RECIPE}
         if recipe is not None:
             self._add_code(recipe.resolve(), recipe.resolve().parent, "work")
-        data = map_paths(config_data(config), self._carry)
+        data = config_data(map_paths(config, self._carry))
+        for module in _class_modules(data):
+            self._carry_module(module)
         if layout.ray:
             data["data_loader"]["engine"]["ray"] = True
         self.carried = [name.removeprefix("work/") for name in self.files if name != "work/olmo_rl_job.py"]
@@ -111,21 +102,31 @@ class Bundle:
                 tar.addfile(member, io.BytesIO(content))
         return gzip.compress(buffer.getvalue(), compresslevel=6, mtime=0)
 
-    def _carry(self, kind: str, text: str) -> str:
-        if kind == "module":
-            for root in self._roots:
-                self._add_module(text, root, "work")
+    def _carry(self, kind: PathKind, text: str) -> str:
+        """Adds what `text` names, if that is on this machine only. Returns the job's name for it."""
+        if kind in (PathKind.DATA, PathKind.FUNCTION) and is_import_path(text):
+            where, _, name = text.rpartition(":")
+            if where.endswith(".py"):
+                return f"{self._carry_path(PathKind.FUNCTION, where)}:{name}"
+            self._carry_module(where)
             return text
+        return text if kind is PathKind.FUNCTION else self._carry_path(kind, text)
+
+    def _carry_module(self, name: str) -> None:
+        for root in self._roots:
+            self._add_module(name, root, "work")
+
+    def _carry_path(self, kind: PathKind, text: str) -> str:
         if text == "-":
             raise UsageError("A job cannot read this terminal's standard input. Save the data in a file.")
         path = Path(os.path.abspath(os.path.expanduser(text)))
         if on_mount(text, self._config) or (path.exists() and on_mount(str(path), self._config)):
             return str(path)
-        if not (path / "config.json" if kind == "model" else path).exists():
+        if not (path / "config.json" if kind is PathKind.MODEL else path).exists():
             if text.startswith(("/", ".", "~")):
                 raise UsageError(f"The job will not find {text}: it is neither here nor on a mount of launch.weka.")
             return text
-        if kind == "code":
+        if kind is PathKind.FUNCTION:
             self._add_code(path, path.parent, f"work/files{path.parent}")
         else:
             for file in sorted(path.iterdir()) if path.is_dir() else [path]:

@@ -1,13 +1,15 @@
 """Which model to train, and whether through adapters."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.hub import load_hf_config
+from olmo_rl.nn.tiny import TINY_MODELS
+from olmo_rl.store.path_fields import PathKind, holds
 
 
 @dataclass
@@ -38,7 +40,7 @@ class LoraConfig(Config):
 class ModelConfig(Config):
     """A Hugging Face model, loaded into OLMo-core's `Transformer`."""
 
-    name: str
+    name: str = field(metadata=holds(PathKind.MODEL, builtin=("tiny", *TINY_MODELS)))
     """A hub name, a folder, an OLMo-core preset such as `qwen3_4B`, or a built-in random model such as `tiny`."""
     lora: LoraConfig | None = None
     """Train adapters instead of the whole model."""

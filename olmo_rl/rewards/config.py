@@ -12,16 +12,17 @@ from olmo_rl.rewards.model import RewardModel
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rewards.settings import RewardSettings
 from olmo_rl.rewards.verifiers import import_path, resolve
+from olmo_rl.store.path_fields import PathKind, holds
 
 
 @dataclass
 class VerifierConfig(Config):
     """What a verifier's name stands for."""
 
-    function: str | None = None
+    function: str | None = field(default=None, metadata=holds(PathKind.FUNCTION))
     """A function or class as "module:name" or "file.py:name", an entry point, or a built-in verifier. By default, the
     built-in verifier or entry point with this verifier's own name."""
-    model: str | None = None
+    model: str | None = field(default=None, metadata=holds(PathKind.MODEL))
     """Or else a reward model: a folder or hub name that `AutoModelForSequenceClassification` loads."""
     weight: float = 1.0
     """Multiplies its score in the sum over a row's verifiers."""
@@ -33,7 +34,7 @@ class VerifierConfig(Config):
 class RewardConfig(RewardSettings, Config):
     """The reward: `scale` times the weighted sum of the row's verifiers, plus the format reward, less penalties."""
 
-    verifiers: dict[str, str | VerifierConfig] = field(default_factory=dict)
+    verifiers: dict[str, str | VerifierConfig] = field(default_factory=dict, metadata=holds(PathKind.FUNCTION))
     """Names that rows may use besides "math", "gsm8k", "exact" and "format". A string stands for its `function`."""
 
     def _definitions(self) -> dict[str, VerifierConfig]:
