@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from olmo_rl import metric_names
 from olmo_rl.cli.progress import ProgressCallback, clock, figures, say
 from olmo_rl.run.logs import printable
 from olmo_rl.train._upstream import cancel_reason
@@ -62,7 +63,7 @@ def render(progress: ProgressCallback, bars: str) -> RenderableType:
 
     rows = progress.rows[:]
     latest = figures(rows[-1]) if rows else {}
-    for name in ["scores"] if "scores" in latest else list(latest):
+    for name in [metric_names.REWARD] if metric_names.REWARD in latest else list(latest):
         values = [row[name] for row in rows if name in row]
         label = latest.pop(name).rpartition(" ")[0]
         add(label, Text(sparkline(values, bars), "green"), f"{values[-1]:.3f}, from {values[0]:.3f}")

@@ -12,17 +12,18 @@ from typing import ClassVar
 from olmo_core.train import DurationUnit
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl import metric_names
 from olmo_rl.report.evaluations import Evaluation, read_evaluations
 from olmo_rl.run.logs import printable
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 
 _ROLLOUT_FIGURES = {
-    "scores": "reward {:.3f}",
-    "val/sequence_lengths": "length {:,.1f}",
-    "policy/entropy_avg": "entropy {:.2f}",
-    "batch/filtered_prompts": "filtered {:.0f}",
-    "tokens_per_second": "{:,.0f} tokens/s",
+    metric_names.REWARD: "reward {:.3f}",
+    metric_names.LENGTH_MEAN: "length {:,.1f}",
+    metric_names.ENTROPY: "entropy {:.2f}",
+    metric_names.FILTERED_GROUPS: "filtered {:.0f}",
+    metric_names.TOKENS_PER_SECOND: "{:,.0f} tokens/s",
 }
 _PACE_STEPS = 20
 
@@ -40,11 +41,11 @@ def clock(seconds: float) -> str:
 def figures(row: Mapping[str, float | None]) -> dict[str, str]:
     """A step's main metrics as text, by name. A run without rollouts shows its losses and accuracies."""
     formats = _ROLLOUT_FIGURES
-    if "scores" not in row:
+    if metric_names.REWARD not in row:
         formats = {
             name: name.replace("{", "{{").replace("}", "}}") + " {:.3f}"
             for name in row
-            if ("loss" in name or "accuracy" in name) and not name.startswith("eval/")
+            if ("loss" in name or "accuracy" in name) and not name.startswith(metric_names.EVAL_PREFIX)
         }
     return {name: form.format(row[name]) for name, form in formats.items() if row.get(name) is not None}
 
@@ -105,7 +106,7 @@ class ProgressCallback(Callback):
                 left = self.seconds_left()
                 parts = [*figures(self.rows[-1]).values(), *([] if left is None else [f"{clock(left)} left"])]
                 say("  ".join([f"step {step:{len(str(self.last_step))}}/{self.last_step}", *parts]))
-        if evaluated := {name: value for name, value in metrics.items() if name.startswith("eval/")}:
+        if evaluated := {name: value for name, value in metrics.items() if name.startswith(metric_names.EVAL_PREFIX)}:
             results = {name: _describe(name, e[-1]) for name, e in read_evaluations(self._folder).items()}
             results = results or {
                 "": f"at step {step:,}: " + ", ".join(f"{k[5:]} {v:.3f}" for k, v in evaluated.items())
@@ -117,11 +118,11 @@ class ProgressCallback(Callback):
 
     def _recent_speed(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Engines that take turns may sample two batches in one step, and nothing in the next."""
-        if "batch/generated_tokens" not in metrics:
+        if metric_names.GENERATED_TOKENS not in metrics:
             return {}
-        self._work.append((metrics["batch/generated_tokens"], metrics["time/total"]))
+        self._work.append((metrics[metric_names.GENERATED_TOKENS], metrics[metric_names.TIME_TOTAL]))
         tokens, seconds = map(sum, zip(*self._work, strict=True))
-        return {"tokens_per_second": tokens / seconds}
+        return {metric_names.TOKENS_PER_SECOND: tokens / seconds}
 
 
 def _describe(name: str, evaluation: Evaluation) -> str:

@@ -12,6 +12,7 @@ import torch
 from olmo_core.config import Config
 from torch import Tensor
 
+from olmo_rl import metric_names
 from olmo_rl.errors import UsageError, suggest
 from olmo_rl.objectives.kl import kl_estimate
 
@@ -77,15 +78,15 @@ class PolicyLossConfig(Config):
         loss, clipped = POLICY_LOSSES[self.name](new, ratio, inputs["advantages"], self.clip_low, self.clip_high)
         loss = rho * loss * weights
         metrics = {
-            "loss/policy_avg": loss,
-            "policy/clipfrac_avg": clipped,
-            "policy/entropy_avg": entropy,
-            "val/ratio": ratio,
-            "val/rho_clipfrac": limited,
-            "debug/vllm_vs_local_logprob_diff_mean": (inputs.get("old", new) - sampler).abs(),
+            metric_names.POLICY_LOSS: loss,
+            metric_names.CLIPPED_SHARE: clipped,
+            metric_names.ENTROPY: entropy,
+            metric_names.RATIO: ratio,
+            metric_names.RHO_LIMITED_SHARE: limited,
+            metric_names.LOGPROB_GAP: (inputs.get("old", new) - sampler).abs(),
         }
         if self.kl_weight:
             kl = kl_estimate(self.kl_estimator, new, inputs["reference"], ratio)
-            metrics |= {"loss/kl_avg": self.kl_weight * kl * weights, "objective/kl_avg": kl}
-            loss = loss + metrics["loss/kl_avg"]
+            metrics |= {metric_names.KL_LOSS: self.kl_weight * kl * weights, metric_names.KL: kl}
+            loss = loss + metrics[metric_names.KL_LOSS]
         return loss, {name: value.detach().float() for name, value in metrics.items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from olmo_rl import __version__
+from olmo_rl import __version__, metric_names
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.report.rollout_sample import BUDGET, sample_rollouts
 from olmo_rl.report.runs import RunRecord, config_table
@@ -62,7 +62,7 @@ def _render(runs: Sequence[RunRecord]) -> str:
     return environment.from_string(_read("report.html")).render(
         runs=list(zip(runs, colours, strict=True)),
         data=data,
-        is_timed=any(run.values("time/total") for run in runs),
+        is_timed=any(run.values(metric_names.TIME_TOTAL) for run in runs),
         config=list(config_table([run.config for run in runs])),
         style=_read("uplot/uPlot.min.css") + _read("report.css"),
         script=script,

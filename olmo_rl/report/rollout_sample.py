@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.store.folder import RunFolder
@@ -38,7 +39,7 @@ def sample_rollouts(folder: RunFolder, model: str | None, budget: int) -> dict[s
     # An export's tokenizer comes first: it travels with the run folder.
     exported = max(folder.path.glob("hf/step*/tokenizer.json"), default=None)
     steps, cutter = folder.rollout_steps(), _Cutter(str(exported.parent.resolve()) if exported else model)
-    episodes = {row["step"]: int(row.get("batch/episodes") or 0) for row in read_metrics(folder.metrics)}
+    episodes = {row["step"]: int(row.get(metric_names.EPISODES) or 0) for row in read_metrics(folder.metrics)}
     groups: list[dict[str, Any]] = []
     spent, unseen = 0, sum(episodes.get(step, 0) for step in steps)
     for step in _coarse_to_fine(steps):

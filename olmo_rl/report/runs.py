@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from olmo_rl import metric_names
 from olmo_rl.report.evaluations import read_evaluations
 from olmo_rl.store.audit import audit
 from olmo_rl.store.files import read_json
@@ -13,11 +14,11 @@ from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 
 _PARTS_OF_A_STEP = {
-    "waiting for a batch": "time/trainer_waiting_for_data",
-    "training": "time/training",
-    "sending weights": "time/weight_sync",
+    "waiting for a batch": metric_names.TIME_WAITING,
+    "training": metric_names.TIME_TRAINING,
+    "sending weights": metric_names.TIME_WEIGHT_SYNC,
 }
-_BETWEEN_STEPS = {"evaluating": "time/evaluation", "saving": "time/saving"}
+_BETWEEN_STEPS = {"evaluating": metric_names.TIME_EVALUATION, "saving": metric_names.TIME_SAVING}
 
 
 class RunRecord:
@@ -30,7 +31,7 @@ class RunRecord:
         self.config = read_json(folder.config) if folder.config.exists() else {}
         self.model: str = self.config.get("model", {}).get("name", "")
         """Empty if unknown: a plain OLMo-core script writes no config."""
-        self.verdict = audit(folder) if folder.rollout_steps() or self.values("scores") else None
+        self.verdict = audit(folder) if folder.rollout_steps() or self.values(metric_names.REWARD) else None
         """None where there are no rollouts to audit, as in a reward model's run."""
 
     @property
@@ -50,7 +51,7 @@ class RunRecord:
     def seconds(self) -> dict[str, float]:
         """The learner's time in all, by what it was doing."""
         parts = {label: sum(self.values(name)) for label, name in _PARTS_OF_A_STEP.items()}
-        rest = max(0.0, sum(self.values("time/total")) - sum(parts.values()))
+        rest = max(0.0, sum(self.values(metric_names.TIME_TOTAL)) - sum(parts.values()))
         return parts | {label: sum(self.values(name)) for label, name in _BETWEEN_STEPS.items()} | {"other": rest}
 
 

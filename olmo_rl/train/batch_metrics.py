@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from statistics import fmean
 
+from olmo_rl import metric_names
 from olmo_rl.store.rollouts import StepRollouts
 from olmo_rl.types import NON_FINITE_LOGPROB
 
@@ -20,25 +21,29 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
     for group in groups:
         correct_by_source[group.prompt.source] += [episode.correct for episode in group.episodes]
     return {
-        "scores": fmean(episode.reward for episode in episodes),
-        "objective/verifiable_reward": fmean(episode.verifier_reward for episode in episodes),
-        "objective/verifiable_correct_rate": fmean(episode.correct for episode in episodes),
-        **{f"objective/{source}_correct_rate": fmean(c) for source, c in correct_by_source.items() if source},
-        "val/sequence_lengths": fmean(lengths),
-        "val/sequence_lengths_min": min(lengths),
-        "val/sequence_lengths_max": max(lengths),
-        "val/stop_rate": fmean(not episode.completion.truncated for episode in episodes),
-        "batch/total_prompts": len(groups),
-        "batch/filtered_prompts": len(rollouts.filtered),
-        "batch/failed_prompts": len(rollouts.failed),
-        "batch/episodes": len(episodes),
-        "batch/masked_episodes": sum(episode.masked is not None for episode in batch),
-        "batch/non_finite_episodes": sum(episode.masked == NON_FINITE_LOGPROB for episode in episodes),
-        "batch/staleness_mean": fmean(staleness),
-        "batch/staleness_max": max(staleness),
-        "batch/multi_version_share": fmean(spanned[0] != spanned[-1] for spanned in versions),
-        "verifier/timeouts": faults["timeout"],
-        "verifier/crashes": faults["crash"],
-        "verifier/errors": faults["error"],
-        "epoch": max(group.epoch for group in rollouts.trained),
+        metric_names.REWARD: fmean(episode.reward for episode in episodes),
+        metric_names.VERIFIER_REWARD: fmean(episode.verifier_reward for episode in episodes),
+        metric_names.CORRECT_RATE: fmean(episode.correct for episode in episodes),
+        **{
+            metric_names.DATASET_CORRECT_RATE.format(DATASET=source): fmean(c)
+            for source, c in correct_by_source.items()
+            if source
+        },
+        metric_names.LENGTH_MEAN: fmean(lengths),
+        metric_names.LENGTH_MIN: min(lengths),
+        metric_names.LENGTH_MAX: max(lengths),
+        metric_names.STOP_RATE: fmean(not episode.completion.truncated for episode in episodes),
+        metric_names.GROUPS: len(groups),
+        metric_names.FILTERED_GROUPS: len(rollouts.filtered),
+        metric_names.FAILED_GROUPS: len(rollouts.failed),
+        metric_names.EPISODES: len(episodes),
+        metric_names.MASKED_EPISODES: sum(episode.masked is not None for episode in batch),
+        metric_names.NON_FINITE_EPISODES: sum(episode.masked == NON_FINITE_LOGPROB for episode in episodes),
+        metric_names.STALENESS_MEAN: fmean(staleness),
+        metric_names.STALENESS_MAX: max(staleness),
+        metric_names.MULTI_VERSION_SHARE: fmean(spanned[0] != spanned[-1] for spanned in versions),
+        metric_names.VERIFIER_TIMEOUTS: faults["timeout"],
+        metric_names.VERIFIER_CRASHES: faults["crash"],
+        metric_names.VERIFIER_ERRORS: faults["error"],
+        metric_names.EPOCH: max(group.epoch for group in rollouts.trained),
     }

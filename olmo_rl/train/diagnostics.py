@@ -12,6 +12,7 @@ from statistics import fmean, median
 
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl import metric_names
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 from olmo_rl.train.rollout_loader import RolloutDataLoader
@@ -24,8 +25,6 @@ PATIENCE = 50
 """The same, for a run that has learned something."""
 
 Rows = Sequence[Mapping[str, float | None]]
-_CORRECT, _REWARD = "objective/verifiable_correct_rate", "objective/verifiable_reward"
-_GAP = "debug/vllm_vs_local_logprob_diff_mean"
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,15 @@ class Setup:
 
 def truncation(rows: Rows, setup: Setup) -> str | None:
     recent = rows[-WINDOW:]
-    stopped = _mean(recent, "val/stop_rate", 1.0)
+    stopped = _mean(recent, metric_names.STOP_RATE, 1.0)
     if len(recent) < WINDOW or stopped >= 0.5:
         return None
     # Reward beyond what the finished completions could earn shows that this task does not need them to finish.
-    is_harmless = _mean(rows[-3:], _REWARD) > (stopped + (1 - stopped) / 4) * setup.reward_scale
-    is_passing = _rise(recent, "val/stop_rate") > 0.1 or _rise(recent, _REWARD) > 0.03 * setup.reward_scale
+    is_harmless = _mean(rows[-3:], metric_names.VERIFIER_REWARD) > (stopped + (1 - stopped) / 4) * setup.reward_scale
+    is_passing = (
+        _rise(recent, metric_names.STOP_RATE) > 0.1
+        or _rise(recent, metric_names.VERIFIER_REWARD) > 0.03 * setup.reward_scale
+    )
     if is_harmless or is_passing:
         return None
     return (
@@ -61,10 +63,10 @@ def truncation(rows: Rows, setup: Setup) -> str | None:
 def filtering(rows: Rows, setup: Setup) -> str | None:
     steps = PATIENCE if _has_learned(rows) else WINDOW
     recent = rows[-steps:]
-    share = _share(recent, "batch/filtered_prompts", "batch/total_prompts")
+    share = _share(recent, metric_names.FILTERED_GROUPS, metric_names.GROUPS)
     if len(recent) < steps or share <= 0.5:
         return None
-    correct = _mean(recent, _CORRECT)
+    correct = _mean(recent, metric_names.CORRECT_RATE)
     advice = (
         "Set data_loader.retire_pass_rate=1 to stop sampling solved prompts, or use harder --data."
         if correct >= 0.5
@@ -79,7 +81,7 @@ def filtering(rows: Rows, setup: Setup) -> str | None:
 def disagreement(rows: Rows, setup: Setup) -> str | None:
     """With the same weights, the gap should be rounding. Stale weights widen it by design, so those get more room."""
     recent = rows[-WINDOW:]
-    on_policy = _values([row for row in recent if row.get("batch/staleness_max") == 0], _GAP)
+    on_policy = _values([row for row in recent if row.get(metric_names.STALENESS_MAX) == 0], metric_names.LOGPROB_GAP)
     if on_policy and (gap := median(on_policy)) > 0.1:  # bfloat16 alone gives the quickstart 0.03.
         advice = (
             "Set data_loader.top_p=1."
@@ -87,7 +89,7 @@ def disagreement(rows: Rows, setup: Setup) -> str | None:
             else "Try data_loader.engine.precision=float32; data_loader.engine.verify_weights=true checks the weights."
         )
         return f"The sampler and the learner disagree: on the same weights, log-probs differ by {gap:.2g}. {advice}"
-    if len(recent) == WINDOW and (share := median(_values(recent, "val/rho_clipfrac") or [0])) > 0.2:
+    if len(recent) == WINDOW and (share := median(_values(recent, metric_names.RHO_LIMITED_SHARE) or [0])) > 0.2:
         return (
             f"The sampler and the learner disagree: {share:.0%} of tokens have a probability ratio outside its limits. "
             "Lower train_module.optim.lr, or --max-staleness (in a new --save-folder)."
@@ -97,11 +99,11 @@ def disagreement(rows: Rows, setup: Setup) -> str | None:
 
 def entropy_collapse(rows: Rows, setup: Setup) -> str | None:
     """Low entropy is a fault only while there is something left to learn, and the reward has stopped rising."""
-    first, now = _mean(rows[:3], "policy/entropy_avg"), _mean(rows[-WINDOW:], "policy/entropy_avg", 1.0)
+    first, now = _mean(rows[:3], metric_names.ENTROPY), _mean(rows[-WINDOW:], metric_names.ENTROPY, 1.0)
     steps = PATIENCE if _has_learned(rows) else 2 * WINDOW
-    if len(rows) < steps or now >= min(0.1, first / 5) or _mean(rows[-WINDOW:], _CORRECT) > 0.9:
+    if len(rows) < steps or now >= min(0.1, first / 5) or _mean(rows[-WINDOW:], metric_names.CORRECT_RATE) > 0.9:
         return None
-    if _rise(rows[-steps:], "scores") > 0.02 * abs(setup.reward_scale):
+    if _rise(rows[-steps:], metric_names.REWARD) > 0.02 * abs(setup.reward_scale):
         return None
     return (
         f"Entropy has collapsed from {first:.2f} to {now:.3f} and the reward has stopped rising: the policy no longer "
@@ -111,8 +113,8 @@ def entropy_collapse(rows: Rows, setup: Setup) -> str | None:
 
 def verifier_timeouts(rows: Rows, setup: Setup) -> str | None:
     recent = rows[-WINDOW:]
-    share = _share(recent, "verifier/timeouts", "batch/episodes")
-    if share <= 0.02 or sum(_values(recent, "verifier/timeouts")) < 5:
+    share = _share(recent, metric_names.VERIFIER_TIMEOUTS, metric_names.EPISODES)
+    if share <= 0.02 or sum(_values(recent, metric_names.VERIFIER_TIMEOUTS)) < 5:
         return None
     return (
         f"Verifiers timed out on {share:.0%} of recent completions, which then count as wrong. Raise "
@@ -122,12 +124,11 @@ def verifier_timeouts(rows: Rows, setup: Setup) -> str | None:
 
 def idling(rows: Rows, setup: Setup) -> str | None:
     recent = rows[1:][-WINDOW:]  # The first step waits for a whole batch, however the work is split.
-    if len(recent) < WINDOW or setup.takes_turns or not _mean(recent, "time/total"):
+    if len(recent) < WINDOW or setup.takes_turns or not _mean(recent, metric_names.TIME_TOTAL):
         return None
-    waiting, generating, scoring = (
-        min(1.0, _share(recent, f"time/{name}", "time/total"))
-        for name in ("trainer_waiting_for_data", "generation", "reward")
-    )
+    waiting = min(1.0, _share(recent, metric_names.TIME_WAITING, metric_names.TIME_TOTAL))
+    generating = min(1.0, _share(recent, metric_names.TIME_GENERATION, metric_names.TIME_TOTAL))
+    scoring = min(1.0, _share(recent, metric_names.TIME_SCORING, metric_names.TIME_TOTAL))
     if waiting <= 0.5 and generating >= 0.5:
         return None
     who, idle = ("The learner sat", waiting) if waiting > 1 - generating else ("The engines sat", 1 - generating)
@@ -164,7 +165,7 @@ CHECKS: tuple[Check, ...] = (truncation, filtering, disagreement, entropy_collap
 
 def _has_learned(rows: Rows) -> bool:
     """Such a run filters more groups and has less entropy as a matter of course, so it is given more time."""
-    return _mean(rows[-5:], _CORRECT) - _mean(rows[:2], _CORRECT) > 0.1
+    return _mean(rows[-5:], metric_names.CORRECT_RATE) - _mean(rows[:2], metric_names.CORRECT_RATE) > 0.1
 
 
 def _values(rows: Rows, name: str) -> list[float]:
@@ -207,7 +208,7 @@ class DiagnosticsCallback(Callback):
             )
 
     def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        if "scores" not in metrics or not self._checks:
+        if metric_names.REWARD not in metrics or not self._checks:
             return
         self._rows.append(dict(metrics))
         del self._rows[3:-PATIENCE]  # No check reads the steps between the first few and the last.

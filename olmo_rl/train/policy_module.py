@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.reference import ReferenceConfig
@@ -103,16 +104,16 @@ class PolicyTrainModule(LearnerTrainModule):
             self.reference.after_step(self._steps)
         applied, tokens = len(self._grad_norms), self._sums.pop("tokens", 0)
         # Losses are already weighted means of their update; the rest are sums over tokens.
-        self.metrics = {"loss/policy_avg": 0.0} | {
-            name: total / (applied if name.startswith("loss/") else max(tokens, 1))
+        self.metrics = {metric_names.POLICY_LOSS: 0.0} | {
+            name: total / (applied if name in (metric_names.POLICY_LOSS, metric_names.KL_LOSS) else max(tokens, 1))
             for name, total in self._sums.items()
         }
         self.metrics |= {
-            "optim/grad_norm": fmean(self._grad_norms or [0.0]),
-            "optim/skipped_updates": self.config.epochs * self.config.mini_batches - applied,
-            "lr": float(self.learner.optim.param_groups[0]["lr"]),
-            "batch/trained_tokens": tokens,
-            "time/training": time.perf_counter() - self._started,
+            metric_names.GRAD_NORM: fmean(self._grad_norms or [0.0]),
+            metric_names.SKIPPED_UPDATES: self.config.epochs * self.config.mini_batches - applied,
+            metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
+            metric_names.TRAINED_TOKENS: tokens,
+            metric_names.TIME_TRAINING: time.perf_counter() - self._started,
         }
         self.record_metrics(self.metrics)
 

@@ -11,6 +11,7 @@ import torch
 from olmo_core.train.callbacks import Callback
 from torch import Tensor
 
+from olmo_rl import metric_names
 from olmo_rl.data.preferences import Pair, PreferenceDataset
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.core import Learner
@@ -73,16 +74,18 @@ class RewardTrainModule(LearnerTrainModule):
         if dry_run:
             self.zero_grads()
         else:
-            self.metrics = {f"train/{name}": value for name, value in result.metrics.items()}
+            self.metrics = {
+                metric_names.TRAIN_FIGURE.format(FIGURE=name): value for name, value in result.metrics.items()
+            }
 
     def optim_step(self) -> None:
         result = self.update()
         if result.skipped:
             self.metrics = {}
         self.metrics |= {
-            "optim/grad_norm": 0.0 if result.skipped else result.grad_norm,
-            "optim/skipped_updates": int(result.skipped),
-            "lr": float(self.learner.optim.param_groups[0]["lr"]),
+            metric_names.GRAD_NORM: 0.0 if result.skipped else result.grad_norm,
+            metric_names.SKIPPED_UPDATES: int(result.skipped),
+            metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
         }
         self.record_metrics(self.metrics)
 
@@ -132,4 +135,6 @@ class _HeldOutCallback(Callback):
         every = self.module.config.eval_every
         if self.step == self.trainer.max_steps or (every is not None and self.step % every == 0):
             metrics = self.module.evaluate(self.pairs)
-            self.module.record_metrics({f"eval/{name}": value for name, value in metrics.items()})
+            self.module.record_metrics(
+                {metric_names.EVAL_FIGURE.format(FIGURE=name): value for name, value in metrics.items()}
+            )
