@@ -7,6 +7,8 @@ from .errors import UsageError as UsageError
 from .evals.config import EvalConfig as EvalConfig
 from .learner.config import LearnerConfig as LearnerConfig
 from .learner.core import Learner as Learner
+from .learner.core import LossResult as LossResult
+from .learner.core import StepResult as StepResult
 from .learner.reference import ReferenceConfig as ReferenceConfig
 from .learner.sampler import Sampler as Sampler
 from .nn.config import LoraConfig as LoraConfig
@@ -22,12 +24,17 @@ from .run.start import start_run as start_run
 from .train.diagnostics import DiagnosticsCallback as DiagnosticsCallback
 from .train.eval_callback import EvalCallback as EvalCallback
 from .train.export_callback import ExportCallback as ExportCallback
-from .train.keepalive import KeepaliveCallback as KeepaliveCallback
+from .train.lifecycle.keepalive import KeepaliveCallback as KeepaliveCallback
+from .train.loaders.rollouts import RolloutDataLoaderConfig as RolloutDataLoaderConfig
 from .train.policy_module import PolicyTrainModuleConfig as PolicyTrainModuleConfig
 from .train.reward_loader import PreferenceDataLoaderConfig as PreferenceDataLoaderConfig
 from .train.reward_module import RewardTrainModuleConfig as RewardTrainModuleConfig
-from .train.rollout_config import RolloutDataLoaderConfig as RolloutDataLoaderConfig
 from .train.wandb_callback import WandBRunCallback as WandBRunCallback
+from .types import Completion as Completion
 from .types import Datum as Datum
+from .types import Episode as Episode
+from .types import Group as Group
+from .types import Prompt as Prompt
+from .types import Turn as Turn
 
 __version__: str

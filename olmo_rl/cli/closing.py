@@ -8,6 +8,7 @@ from statistics import fmean
 
 from olmo_core.train import Trainer
 
+from olmo_rl import metric_names
 from olmo_rl.cli.progress import ProgressCallback, clock, figures
 from olmo_rl.report.evaluations import read_evaluations
 from olmo_rl.store.folder import RunFolder
@@ -46,11 +47,11 @@ def _results(folder: RunFolder, progress: ProgressCallback) -> Iterator[tuple[st
     if not evaluations:
         yield from (("Evaluation", result) for result in progress.evaluations.values())
     if rows := progress.rows:
-        for name in ["scores"] if "scores" in rows[-1] else figures(rows[-1]):
+        for name in [metric_names.REWARD] if metric_names.REWARD in rows[-1] else figures(rows[-1]):
             first_row, last_row = next(row for row in rows if name in row), rows[-1]
             trend = [f"{row[name]:.3f} at step {row['step']:,}" for row in (first_row, last_row)]
-            yield "Reward" if name == "scores" else name, ", ".join(dict.fromkeys(trend))
-    shares = [s for row in read_metrics(folder.metrics) if (s := row.get("batch/multi_version_share")) is not None]
+            yield "Reward" if name == metric_names.REWARD else name, ", ".join(dict.fromkeys(trend))
+    shares = [s for row in read_metrics(folder.metrics) if (s := row.get(metric_names.MULTI_VERSION_SHARE)) is not None]
     if shares:
         yield "In-flight updates", f"{fmean(shares):.1%} of trained completions spanned two weight versions or more"
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from olmo_rl.errors import UsageError
-from olmo_rl.store.files import check_format, damaged, explaining_write_errors, read_json, write_atomically
+from olmo_rl.store.files import damaged, explaining_write_errors, read_json, write_atomically
+from olmo_rl.store.formats import Format
 from olmo_rl.types import Completion
 
-FORMAT = 1
+FORMAT: Format[dict[str, Any]] = Format()
 
 Sample = dict[str, Any]
 Partials = dict[str, tuple[Completion, ...]]
@@ -72,12 +73,12 @@ class EvalFolder:
             for name, group in partials.items()
         }
         write_atomically(
-            self._unfinished, json.dumps({"format": FORMAT, "settings": settings, "partials": groups}).encode()
+            self._unfinished, json.dumps({"format": FORMAT.version, "settings": settings, "partials": groups}).encode()
         )
 
     def finish(self, problems: Mapping[str, Sequence[Sample]], summary: Mapping[str, Any]) -> dict[str, Any]:
         self._write_samples(problems)
-        stored = {"format": FORMAT, **summary}
+        stored = {"format": FORMAT.version, **summary}
         write_atomically(self._summary, json.dumps(stored, indent=2).encode() + b"\n")
         self._unfinished.unlink()
         return stored
@@ -86,8 +87,7 @@ class EvalFolder:
         stored = read_json(file)
         if "settings" not in stored:
             raise UsageError(f"{file} was not written by an evaluation. Choose another folder.")
-        check_format(file, stored.get("format"), FORMAT)
-        return stored
+        return FORMAT.upgrade(file, stored.get("format"), stored)
 
     def _whole_problems(self, samples: int) -> dict[str, list[Sample]]:
         """A crash may have cut the last problem short."""

@@ -15,8 +15,8 @@ from olmo_rl.rewards.config import RewardConfig
 from olmo_rl.run.config import RunConfig, trainer_config
 from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.run.overrides import override
+from olmo_rl.train.loaders.rollouts import RolloutDataLoaderConfig
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
-from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
 
 
 def qwen3_4b_dapo_math() -> RunConfig:

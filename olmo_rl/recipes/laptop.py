@@ -7,8 +7,8 @@ from olmo_rl.evals.config import EvalConfig
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.rewards.config import RewardConfig
 from olmo_rl.run.config import RunConfig, trainer_config
+from olmo_rl.train.loaders.rollouts import RolloutDataLoaderConfig
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
-from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
 
 TASKS = "olmo_rl.recipes.tasks"
 

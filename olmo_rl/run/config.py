@@ -23,8 +23,8 @@ from olmo_rl.store.settings import check_settings
 from olmo_rl.train.diagnostics import DiagnosticsCallback
 from olmo_rl.train.eval_callback import EvalCallback
 from olmo_rl.train.export_callback import ExportCallback
+from olmo_rl.train.loaders.rollouts import RolloutDataLoaderConfig
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
-from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
 from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 FORMAT = 1

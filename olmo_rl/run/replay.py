@@ -16,7 +16,7 @@ from olmo_rl.run.overrides import override
 from olmo_rl.run.start import fit
 from olmo_rl.store.files import read_json, write_atomically
 from olmo_rl.store.folder import RunFolder
-from olmo_rl.train.replay_loader import ReplayDataLoader
+from olmo_rl.train.loaders.replay import ReplayDataLoader
 
 FORMAT = 1
 

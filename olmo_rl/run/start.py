@@ -20,7 +20,7 @@ from olmo_rl.run.process import join_ranks, tune_cpu
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.settings import check_settings
-from olmo_rl.train.bookkeeping import check_load_path
+from olmo_rl.train.lifecycle.bookkeeping import check_load_path
 
 
 @dataclass

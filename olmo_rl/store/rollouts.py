@@ -11,11 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from olmo_rl.store.files import check_format, damaged, write_atomically
+from olmo_rl.store.files import damaged, write_atomically
+from olmo_rl.store.formats import Format
 from olmo_rl.store.packed import Packed
 from olmo_rl.types import Completion, Episode, Group, Prompt, Turn
 
-FORMAT = 2
+
+def _allow_turns(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 only adds columns, which have defaults. A reader that ignored `turns` would misread an episode."""
+    return header
+
+
+FORMAT = Format(_allow_turns)
 _HEADER_KEY = b"olmo_rl"
 _IDS = pa.list_(pa.int32())
 _TURN = pa.struct({"sampled": pa.int32(), "added": _IDS, "kept": pa.int32()})
@@ -92,7 +99,7 @@ def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
 
 def encode_groups(record: StepRollouts | SavedLedger) -> bytes:
     """Fields that hold groups become rows, and the others a JSON header in the file's metadata."""
-    header: dict[str, Any] = {"format": FORMAT}
+    header: dict[str, Any] = {"format": FORMAT.version}
     rows = []
     for name, value in vars(record).items():
         if name in _OUTCOMES:
@@ -116,8 +123,7 @@ def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, 
         table = file.read([name for name in wanted if name not in absent])
     except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error
-    if (found := header.pop("format")) != 1:
-        check_format(path, found, FORMAT)
+    header = FORMAT.upgrade(path, header.pop("format", None), header)
     for name in absent:
         column = SCHEMA.field(name)
         table = table.append_column(column, pa.array([_DEFAULTS[name]] * file.metadata.num_rows, column.type))

@@ -24,9 +24,9 @@ from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.store.files import write_error
 from olmo_rl.store.model_record import recorded_precision, write_model_record
-from olmo_rl.train.bookkeeping import BookkeepingCallback, set_trainer_options
-from olmo_rl.train.keepalive import KeepaliveCallback
-from olmo_rl.train.run_folder_callback import RunFolderCallback
+from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback, set_trainer_options
+from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
+from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from olmo_core.train.callbacks import Callback
 from olmo_rl import metric_names
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
-from olmo_rl.train.rollout_loader import RolloutDataLoader
+from olmo_rl.train.loaders.rollouts import RolloutDataLoader
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl import metric_names
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.protocol import Engine
 from olmo_rl.envs.protocol import Env
@@ -15,7 +16,7 @@ from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.folder import EvalFolder
 from olmo_rl.evals.sampling import evaluate, evaluation_settings
 from olmo_rl.train import _upstream
-from olmo_rl.train.rollout_loader import RolloutDataLoader
+from olmo_rl.train.loaders.rollouts import RolloutDataLoader
 
 
 @dataclass
@@ -61,7 +62,7 @@ class EvalCallback(Callback):
                         metrics[f"eval/{name}/{key}"] = value
                         # Over all sets, under the name that open-instruct's dashboards use.
                         metrics[f"eval/{key}"] = metrics.get(f"eval/{key}", 0.0) + value / len(self.sets)
-        return metrics | {"time/evaluation": time.perf_counter() - started}
+        return metrics | {metric_names.TIME_EVALUATION: time.perf_counter() - started}
 
     async def _sample(self, name: str, env: Env, engine: Engine) -> dict[str, Any]:
         loader, out = self._loader, self._loader.folder.evaluation(self.step, name)

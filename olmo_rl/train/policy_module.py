@@ -16,7 +16,7 @@ from olmo_rl.objectives.advantages import Normalization
 from olmo_rl.objectives.policy import PolicyLossConfig
 from olmo_rl.store.witness import Testimony
 from olmo_rl.train.base_module import LearnerTrainModule, LearnerTrainModuleConfig
-from olmo_rl.train.group_loader import GroupLoader, GroupLoaderCallback
+from olmo_rl.train.loaders.groups import GroupLoader, GroupLoaderCallback
 from olmo_rl.train.policy_batch import plan_updates, with_input
 from olmo_rl.types import Datum
 

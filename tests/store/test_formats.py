@@ -39,7 +39,7 @@ def test_turns_parts_and_columns_come_back_whole(tmp_path):
 
 def test_a_file_of_the_first_format_gets_defaults(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rollouts, "FORMAT", 1)
+        patch.setattr(rollouts.FORMAT, "version", 1)
         write_groups(tmp_path / "file", RECORD)
     first_columns = pq.read_table(tmp_path / "file").drop_columns(["row_id", "columns", "parts", "turns"])
     pq.write_table(first_columns, tmp_path / "file")
@@ -49,7 +49,7 @@ def test_a_file_of_the_first_format_gets_defaults(tmp_path, monkeypatch):
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rollouts, "FORMAT", 99)
+        patch.setattr(rollouts.FORMAT, "version", 99)
         write_groups(tmp_path / "file", RECORD)
     with pytest.raises(UsageError, match="format 99"):
         read_groups(tmp_path / "file", StepRollouts)

@@ -12,7 +12,7 @@ from olmo_core.train import ReduceType, StepSkipRange, Trainer, TrainerConfig
 from olmo_core.train.callbacks import Callback, CheckpointerCallback
 
 from olmo_rl import load_recipe, load_tokenizer
-from olmo_rl.train.keepalive import KEEPALIVE_METRIC
+from olmo_rl.train.lifecycle.keepalive import KEEPALIVE_METRIC
 from tests.jobs import assert_whole
 from tests.ranks import run_ranks
 

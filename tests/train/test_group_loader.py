@@ -1,6 +1,6 @@
 import threading
 
-from olmo_rl.train import group_loader
+from olmo_rl.train.loaders import groups as group_loader
 from olmo_rl.train.policy_module import PolicyTrainModule
 from tests.jobs import assert_whole, train_tiny
 

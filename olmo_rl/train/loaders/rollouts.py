@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from olmo_rl import metric_names
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.embedded.threads import release_cpu_threads
 from olmo_rl.engines.protocol import Engine, Sampling
@@ -20,6 +21,7 @@ from olmo_rl.envs.single_turn import SingleTurnEnv
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.hub import model_folder, stop_tokens
 from olmo_rl.rollout.background import BackgroundLoop
+from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.rollout.coordinator import Coordinator, Rules
 from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.filtering import NothingToLearn
@@ -28,17 +30,32 @@ from olmo_rl.store.folder import LEDGER_FILE
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups, write_groups
 from olmo_rl.store.settings import check_settings
 from olmo_rl.train import _upstream
-from olmo_rl.train.group_loader import GroupLoader
-from olmo_rl.train.rollout_config import RolloutDataLoaderConfig
+from olmo_rl.train.loaders.groups import GroupLoader
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 
 
+@dataclasses.dataclass
+class RolloutDataLoaderConfig(RolloutConfig):
+    """Takes the place of a data loader config: its batches are sampled from the policy as it trains."""
+
+    def build(
+        self, dataset: PromptDataset, *, dp_process_group: dist.ProcessGroup | None = None
+    ) -> "RolloutDataLoader":
+        self.check(dataset)
+        if self.top_p < 1:
+            log.warning(
+                f"data_loader.top_p is {self.top_p}: the engines' log-probs are among the kept tokens and the "
+                "learner's over all, so their ratio is below 1 even on-policy. Set it to 1 for an unbiased loss."
+            )
+        return RolloutDataLoader(self, dataset, dp_process_group)
+
+
 class RolloutDataLoader(GroupLoader):
     def __init__(
-        self, config: RolloutDataLoaderConfig, dataset: PromptDataset, dp_process_group: dist.ProcessGroup | None
+        self, config: RolloutConfig, dataset: PromptDataset, dp_process_group: dist.ProcessGroup | None
     ) -> None:
         super().__init__(config.prompts_per_step * config.samples_per_prompt, dp_process_group)
         self.config = config
@@ -155,7 +172,7 @@ class RolloutDataLoader(GroupLoader):
         self._publish()
         if self.coordinator is not None:
             seconds = time.perf_counter() - started
-            self.module.record_metrics(self._loop.run(self._advance()) | {"time/weight_sync": seconds})
+            self.module.record_metrics(self._loop.run(self._advance()) | {metric_names.TIME_WEIGHT_SYNC: seconds})
 
     def _publish(self) -> None:
         self.module.watchdog.mark("sending weights")
@@ -176,11 +193,11 @@ class RolloutDataLoader(GroupLoader):
         await coordinator.published()
         before, self._tokens_generated = self._tokens_generated, await self.pool.tokens_generated()
         return {
-            "time/generation": coordinator.generating.lap(),
-            "time/reward": coordinator.scoring.lap(),
-            "batch/generated_tokens": self._tokens_generated - before,
-            "batch/retired_prompts": len(coordinator.ledger.cursor.retired),
-            "engine/restarts": self.pool.restarts,
+            metric_names.TIME_GENERATION: coordinator.generating.lap(),
+            metric_names.TIME_SCORING: coordinator.scoring.lap(),
+            metric_names.GENERATED_TOKENS: self._tokens_generated - before,
+            metric_names.RETIRED_PROMPTS: len(coordinator.ledger.cursor.retired),
+            metric_names.ENGINE_RESTARTS: self.pool.restarts,
         }
 
     def save(self, checkpoint: Path) -> None:

@@ -13,6 +13,7 @@ from olmo_core.data import DataLoaderBase
 from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl import metric_names
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, encode_groups
@@ -112,7 +113,7 @@ class GroupLoaderCallback(Callback):
         self._step_started = time.perf_counter()
 
     def pre_step(self, batch: dict[str, Any]) -> None:
-        self.module.record_metrics({"time/trainer_waiting_for_data": time.perf_counter() - self._step_started})
+        self.module.record_metrics({metric_names.TIME_WAITING: time.perf_counter() - self._step_started})
         if (rollouts := self.loader.rollouts) is not None:
             # A large batch takes seconds to encode, so that happens while it is trained on.
             self._record = self._scribe.submit(lambda: (encode_groups(rollouts), batch_metrics(rollouts)))
@@ -125,13 +126,15 @@ class GroupLoaderCallback(Callback):
             content, metrics = self._record.result()
             write_testimony(self.loader.folder.witness(self.step), testimony)
             write_atomically(self.loader.folder.rollouts(self.step), content)
-            self.module.record_metrics(metrics | {"time/total": time.perf_counter() - self._step_started})
+            self.module.record_metrics(metrics | {metric_names.TIME_TOTAL: time.perf_counter() - self._step_started})
 
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        if "checkpoint/save_duration_s" in metrics:
-            metrics["time/saving"] = metrics["checkpoint/save_duration_s"]
-        if "batch/generated_tokens" in metrics:
-            metrics["tokens_per_second"] = metrics["batch/generated_tokens"] / metrics["time/total"]
+        if metric_names.SAVE_DURATION in metrics:
+            metrics[metric_names.TIME_SAVING] = metrics[metric_names.SAVE_DURATION]
+        if metric_names.GENERATED_TOKENS in metrics:
+            metrics[metric_names.TOKENS_PER_SECOND] = (
+                metrics[metric_names.GENERATED_TOKENS] / metrics[metric_names.TIME_TOTAL]
+            )
 
     def post_train(self) -> None:
         self.loader.finish()

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, read_groups
-from olmo_rl.train.group_loader import GroupLoader
+from olmo_rl.train.loaders.groups import GroupLoader
 
 
 class ReplayDataLoader(GroupLoader):

@@ -8,7 +8,7 @@ from olmo_core.train.callbacks import Callback, CheckpointerCallback
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import MetricsWriter
 from olmo_rl.train import _upstream
-from olmo_rl.train.bookkeeping import BookkeepingCallback
+from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 
 
 @dataclass

@@ -1,29 +1,22 @@
 """What is sampled for each step, and how it is scored."""
 
 import asyncio
-import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch.distributed as dist
 from olmo_core.config import Config
 
+from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.errors import UsageError
 from olmo_rl.rewards.config import RewardConfig
 
-if TYPE_CHECKING:
-    from olmo_rl.data.dataset import PromptDataset
-    from olmo_rl.train.rollout_loader import RolloutDataLoader
-
-log = logging.getLogger(__name__)
-
 
 @dataclass
-class RolloutDataLoaderConfig(Config):
-    """Takes the place of a data loader config: its batches are sampled from the policy as it trains."""
+class RolloutConfig(Config):
+    """What a `RolloutService` samples for each step, on which engines, and how it is scored."""
 
     prompts_per_step: int = 8
     """Groups in a batch."""
@@ -75,7 +68,7 @@ class RolloutDataLoaderConfig(Config):
         if "" in self.stop_strings:
             raise UsageError("data_loader.stop_strings has an empty string, which would end every completion.")
 
-    def check(self, dataset: "PromptDataset") -> None:
+    def check(self, dataset: PromptDataset) -> None:
         """Everything that can be found wrong without a model."""
         self.validate()
         self.engine.check_installed()
@@ -97,7 +90,7 @@ class RolloutDataLoaderConfig(Config):
             with ThreadPoolExecutor(1) as executor:
                 executor.submit(asyncio.run, start_and_close()).result()
 
-    def fixed_settings(self, dataset: "PromptDataset") -> dict[str, Any]:
+    def fixed_settings(self, dataset: PromptDataset) -> dict[str, Any]:
         """What pending rollouts and the prompt cursor depend on, by config key."""
         names = (
             "prompts_per_step",
@@ -109,16 +102,3 @@ class RolloutDataLoaderConfig(Config):
             "seed",
         )
         return {"dataset": dataset.fingerprint} | {f"data_loader.{name}": getattr(self, name) for name in names}
-
-    def build(
-        self, dataset: "PromptDataset", *, dp_process_group: dist.ProcessGroup | None = None
-    ) -> "RolloutDataLoader":
-        from olmo_rl.train.rollout_loader import RolloutDataLoader
-
-        self.check(dataset)
-        if self.top_p < 1:
-            log.warning(
-                f"data_loader.top_p is {self.top_p}: the engines' log-probs are among the kept tokens and the "
-                "learner's over all, so their ratio is below 1 even on-policy. Set it to 1 for an unbiased loss."
-            )
-        return RolloutDataLoader(self, dataset, dp_process_group)
