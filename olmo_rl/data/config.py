@@ -7,10 +7,11 @@ from typing import Any
 
 from olmo_core.config import Config
 
+from olmo_rl.chat.renderer import PromptRenderer, parse_date
 from olmo_rl.data.dataset import PromptDataset, take
 from olmo_rl.data.rows import Row, read_rows
 from olmo_rl.data.sources import check_source
-from olmo_rl.data.templates import TEMPLATES, PromptRenderer, load_template, with_system_prompt
+from olmo_rl.data.templates import NamesNoFile, load_template
 from olmo_rl.errors import UsageError
 from olmo_rl.store.path_fields import PathKind, holds
 
@@ -57,14 +58,21 @@ class PromptDatasetConfig(Config):
     """The datasets to mix, each a path or a `SourceConfig`."""
     max_prompt_tokens: int = 2048
     """Longer prompts are skipped and counted."""
-    chat_template: str | None = field(default=None, metadata=holds(PathKind.FILE, builtin=TEMPLATES))
-    """A Jinja file, "role_tags", "chatml_boxed", "answer_line" or "think_answer". By default, the tokenizer's own."""
+    chat_template: str | None = field(default=None, metadata=holds(PathKind.FILE, builtin=NamesNoFile()))
+    """A built-in one such as "chatml_boxed", a Jinja file, or Jinja source. By default, the tokenizer's own."""
     system_prompt: str | None = None
     """Replaces each row's system message. "" removes it."""
     verifier: str | list[str] | None = None
     """The verifier, or several, of every source that sets none itself, in place of what the rows name."""
     seed: int = 0
     """Decides which rows a fraction or a count takes. The run's own seed decides their order."""
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    """Values that the template reads, such as `{enable_thinking: false}`."""
+    date: str | None = None
+    """The day, as 2025-01-31, for a template that writes the date. By default, the day on which the run began."""
+    add_bos: bool | None = None
+    """True starts every prompt with BOS. False leaves that to the tokenizer's or a file's template. By default, a
+    built-in template writes one, and so does a tokenizer that adds one to plain text."""
 
     def validate(self) -> None:
         if not self.sources:
@@ -75,13 +83,21 @@ class PromptDatasetConfig(Config):
             raise UsageError(f"max_prompt_tokens must be at least 1, not {self.max_prompt_tokens}.")
         if self.seed < 0:
             raise UsageError(f"The data's seed must not be negative, but it is {self.seed}.")
+        if self.date is not None:
+            parse_date(self.date)
         load_template(self.chat_template)
+
+    def renderer(self, tokenizer: Any) -> PromptRenderer:
+        template = load_template(self.chat_template)
+        return PromptRenderer(
+            tokenizer, template, variables=self.template_variables, date=self.date, add_bos=self.add_bos
+        )
 
     def build(self, tokenizer: Any, *, evaluation: bool = False) -> PromptDataset:
         """Reads and checks every row. `evaluation` makes "test" the default split."""
         self.validate()
-        renderer = PromptRenderer(tokenizer, load_template(self.chat_template))
-        return PromptDataset(self._rows(evaluation), renderer, self.max_prompt_tokens)
+        renderer = self.renderer(tokenizer)
+        return PromptDataset(self._rows(evaluation), renderer, self.max_prompt_tokens, self.system_prompt)
 
     def _rows(self, evaluation: bool) -> Iterator[Row]:
         for number, source in enumerate(map(as_source, self.sources), 1):
@@ -95,7 +111,4 @@ class PromptDatasetConfig(Config):
                 evaluation=evaluation,
             )
             for row in take(rows, source.fraction, source.count, self.seed):
-                yield row._replace(
-                    id=row.id if number == 1 else f"{number}.{row.id}",
-                    messages=with_system_prompt(row.messages, self.system_prompt),
-                )
+                yield row if number == 1 else row._replace(id=f"{number}.{row.id}")

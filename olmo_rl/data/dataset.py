@@ -8,11 +8,13 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from olmo_rl.chat.renderer import PromptRenderer
+from olmo_rl.chat.templates import with_system_prompt
 from olmo_rl.data.rows import Row
-from olmo_rl.data.templates import PromptRenderer
 from olmo_rl.errors import UsageError
 from olmo_rl.types import Prompt
 
@@ -55,20 +57,26 @@ def take(rows: Iterable[Row], fraction: float | None, count: int | None, seed: i
 class PromptDataset(Sequence[Prompt]):
     """The rows that fit the token limit. Each is tokenized when it is asked for."""
 
-    def __init__(self, rows: Iterable[Row], renderer: PromptRenderer, max_prompt_tokens: int) -> None:
+    def __init__(
+        self, rows: Iterable[Row], renderer: PromptRenderer, max_prompt_tokens: int, system_prompt: str | None = None
+    ) -> None:
         self.tokenizer = renderer.tokenizer
         self.max_prompt_tokens = max_prompt_tokens
         self.skipped = 0
         """How many prompts were too long."""
         self.verifier_rows: dict[str, str] = {}
         """The first row that names each verifier."""
-        self._renderer = renderer
+        self.renderer = renderer
+        self._system_prompt = system_prompt
         digest = hashlib.sha256(renderer.template.encode())
+        if renderer.variables:
+            digest.update(json.dumps(renderer.variables, sort_keys=True).encode())
         too_long = ""
 
         def fitting() -> Iterator[Row]:
             nonlocal too_long
             for row in rows:
+                row = row._replace(messages=with_system_prompt(row.messages, system_prompt))
                 for name in row.verifiers:
                     self.verifier_rows.setdefault(name, row.where)
                 text = renderer.text(row.messages, row.where)
@@ -95,13 +103,32 @@ class PromptDataset(Sequence[Prompt]):
     def verifiers(self) -> set[str]:
         return set(self.verifier_rows)
 
+    @property
+    def prompting(self) -> dict[str, Any]:
+        """The settings of a `PromptDatasetConfig` that prompts in this way on any day and from any folder."""
+        return {
+            "chat_template": self.renderer.template,
+            "template_variables": self.renderer.variables,
+            "system_prompt": self._system_prompt,
+            "add_bos": self.renderer.add_bos,
+            "date": self.renderer.date,
+        }
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Prompt:  # type: ignore[override]
         row = self._rows[range(len(self))[index]]
-        tokens = self._renderer.tokens(self._renderer.text(row.messages))
-        return Prompt(row.id, tokens, row.ground_truth, tuple(row.verifiers), row.source, tuple(row.messages))
+        return Prompt(
+            id=row.id,
+            tokens=self.renderer.tokens(self.renderer.text(row.messages)),
+            ground_truth=row.ground_truth,
+            verifiers=tuple(row.verifiers),
+            source=row.source,
+            messages=tuple(row.messages),
+            columns=row.columns,
+            row_id=row.row_id,
+        )
 
     def rows(self) -> Iterator[Row]:
         """Every row, without the cost of tokenizing it."""

@@ -57,12 +57,36 @@ def missing(record: Record, keys: Sequence[str], what: str, fix: str = "") -> Us
 def structured(value: Any) -> Any:
     """A list or an object that a table's cell holds as JSON, or as Python prints it. Other values are unchanged."""
     if isinstance(value, str) and re.match(r"""\s*(\[\s*[{"']|\{\s*["'])""", value):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        return _literal(value)
     return value
+
+
+def _literal(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if not isinstance(value, set):  # {1, 2} is more likely mathematics than Python
+            return value
+    return text
+
+
+def as_json(value: Any, *, in_table: bool = False) -> Any:
+    """A column's value in JSON's types. A table's cell stays text, unless it holds a list or an object."""
+    if isinstance(value, str):
+        return as_json(_literal(value)) if in_table and value.startswith(("[", "{")) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
+        return as_json(value.tolist())
+    return str(value)
 
 
 def as_messages(where: str, column: str, value: Any, role: str = "user", *, strip: bool = True) -> Messages:

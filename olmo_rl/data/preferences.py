@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from olmo_core.config import Config
 
+from olmo_rl.chat.renderer import PromptRenderer
+from olmo_rl.chat.templates import TEMPLATES
 from olmo_rl.data.fields import Messages, as_messages, find, is_blank, missing, structured
 from olmo_rl.data.files import Record
 from olmo_rl.data.rows import PROMPT_COLUMNS, find_prompt
 from olmo_rl.data.sources import check_source, read_source
-from olmo_rl.data.templates import TEMPLATES, PromptRenderer, load_template
+from olmo_rl.data.templates import load_template
 from olmo_rl.errors import UsageError
 from olmo_rl.store.path_fields import PathKind, holds
 

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from olmo_rl.data.fields import Messages, as_answer, as_messages, find, is_blank, missing, structured
+from olmo_rl.data.fields import Messages, as_answer, as_json, as_messages, find, is_blank, missing, structured
 from olmo_rl.data.files import Record, column_key
 from olmo_rl.data.sources import BENCHMARKS, is_local, read_source, source_label
 from olmo_rl.errors import UsageError
@@ -23,6 +23,7 @@ ANSWER_COLUMNS = (
     "label",
     "solution",
 )
+ID_COLUMNS = ("id", "unique_id", "uid", "uuid", "task_id", "problem_id", "custom_id", "key", "problem_idx", "idx")
 # open-instruct's names may be longer than the verifier's own, such as math_aime_2025.
 _NEEDS_ANSWER = re.compile(r"(math|gsm8k|exact)($|[_/ -])(?!.*:)")
 
@@ -35,6 +36,10 @@ class Row(NamedTuple):
     verifiers: tuple[str, ...]
     source: str
     where: str
+    columns: dict[str, Any]
+    """The record's columns as JSON values, but for `messages` and `ground_truth`, which are above."""
+    row_id: str | None
+    """The record's own id."""
 
 
 def read_rows(
@@ -69,7 +74,25 @@ def read_rows(
         except TypeError:
             raise UsageError(f"{record.where}: the answer must be a JSON value, but it is {truth!r:.60}.") from None
         origin = str(find(record, ("data_source",))[1] or label)
-        yield Row(f"{number}-{checksum:08x}", messages, truth, verifiers, origin, record.where)
+        own_id = find(record, ID_COLUMNS)[1]
+        yield Row(
+            id=f"{number}-{checksum:08x}",
+            messages=messages,
+            ground_truth=truth,
+            verifiers=verifiers,
+            source=origin,
+            where=record.where,
+            columns=_columns(record),
+            row_id=None if is_blank(own_id) else str(own_id),
+        )
+
+
+def _columns(record: Record) -> dict[str, Any]:
+    columns = {}
+    for name, value in record.fields.items():
+        if column_key(name) not in ("messages", "ground_truth"):
+            columns[str(name)] = as_json(value, in_table=bool(record.delimiter))
+    return columns
 
 
 def find_prompt(record: Record, keys: Sequence[str]) -> tuple[str | None, Any]:

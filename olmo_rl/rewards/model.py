@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from olmo_rl.data.templates import PromptRenderer
+from olmo_rl.chat.renderer import PromptRenderer
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.hub import load_tokenizer, model_folder
 from olmo_rl.store.files import read_json

@@ -5,8 +5,8 @@ import sys
 import pytest
 from tokenizers.processors import TemplateProcessing
 
+from olmo_rl.chat.templates import TEMPLATES
 from olmo_rl.data.config import PromptDatasetConfig, SourceConfig
-from olmo_rl.data.templates import TEMPLATES
 from olmo_rl.errors import UsageError
 
 
