@@ -1,5 +1,6 @@
 """Turns an `EngineConfig` into a pool: which processes, on which GPUs, fed by which transport."""
 
+import asyncio
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -9,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from olmo_rl.engines.embedded.engine import TorchEngine
+from olmo_rl.engines.placement import gpu_names, plan_gpus
 from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.protocol import Engine
 from olmo_rl.engines.ray.site import RaySite
 from olmo_rl.engines.remote.proxy import RemoteEngine
 from olmo_rl.engines.remote.spec import EngineSpec
-from olmo_rl.engines.remote.wire import Launch, launch_here
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.precision import compute_dtype
+from olmo_rl.processes.child import Exit
+from olmo_rl.processes.peer import Launch, launch_here
 
 if TYPE_CHECKING:
     from olmo_rl.engines.config import EngineConfig
@@ -79,8 +82,8 @@ def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, m
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * each : (index + 1) * each])
         place: Launch = launch_here if site is None else functools.partial(site.launch, index)
 
-        async def launch(module: str, more: Mapping[str, str]) -> int:
-            return await place(module, {**variables, **more})
+        async def launch(module: str, more: Mapping[str, str], stop: asyncio.Event) -> Exit:
+            return await place(module, {**variables, **more}, stop)
 
         return lambda: RemoteEngine(f"Engine {index}", spec, launch, site.address if site else "127.0.0.1", gpu)
 
@@ -93,25 +96,25 @@ def _local_learners() -> int:
 
 def visible_gpus() -> list[str]:
     """This process's GPUs, as CUDA_VISIBLE_DEVICES names them."""
-    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in listed.split(",")][:count] if listed else [str(index) for index in range(count)]
+    return gpu_names(torch.cuda.device_count())
 
 
 def choose_gpus(config: "EngineConfig", visible: list[str], own: int) -> tuple[bool, list[str]]:
     """Whether the engine shares this learner's GPU, and the engines' GPUs. The learners have the first ones."""
     learners = _local_learners()
-    spare = [name for index, name in enumerate(visible) if index >= learners and index != own]
-    needed = config.count * config.tensor_parallel
-    can_share = needed == 1 and not config.uses_ray
-    if can_share and (config.take_turns or (config.take_turns is None and not spare)):
-        return True, [visible[own]]
-    if len(spare) < needed:
+    # A lone learner may have chosen any GPU. The plan counts the learners' first.
+    ordered = [visible[own], *visible[:own], *visible[own + 1 :]]
+    plan = plan_gpus(config, [len(visible)], [min(learners, len(visible))])
+    if plan is None:
         raise UsageError(
-            f"The engines need {needed} GPUs, but this machine has {len(spare)} beside those of its {learners} "
-            "learners. Lower engine.count, engine.tensor_parallel or the number of learners. One engine without Ray "
-            "can also share a learner's GPU, with engine.take_turns=true."
+            f"The engines need {config.count * config.tensor_parallel} GPUs, but this machine has "
+            f"{max(0, len(visible) - learners)} beside those of its {learners} learners. Lower engine.count, "
+            "engine.tensor_parallel or the number of learners. One engine without Ray can also share a learner's GPU, "
+            "with engine.take_turns=true."
         )
-    return False, spare[:needed]
+    if plan.shares:
+        return True, [visible[own]]
+    return False, [ordered[position] for place in plan.places for position in place.gpus]
 
 
 def engine_variables(spec: EngineSpec) -> dict[str, str]:

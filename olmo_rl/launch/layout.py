@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from olmo_rl.engines.config import EngineConfig
+from olmo_rl.engines.placement import plan_gpus
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.run.config import BaseRunConfig, RunConfig
@@ -44,28 +45,23 @@ def plan_layout(config: BaseRunConfig) -> Layout:
         raise UsageError("A Beaker job starts its own Ray: remove data_loader.engine.ray_address.")
     if launch.nodes is not None and launch.nodes < len(learners):
         raise UsageError(f"launch.learners names {len(learners)} nodes, but launch.nodes is {launch.nodes}.")
-    count, each = (engine.count, engine.tensor_parallel) if engine and not _shares(engine, config) else (0, 1)
-
-    def fits(nodes: int, gpus: int) -> bool:
-        spare = [gpus - taken for taken in learners] + [gpus] * (nodes - len(learners))
-        return gpus == 0 or (min(spare) >= 0 and sum(free // each for free in spare) >= count)
+    count, each = (engine.count, engine.tensor_parallel) if engine and not engine.in_process else (0, 1)
+    # When the job's size is ours to choose, an engine gets a GPU of its own unless it was told to take turns.
+    wants_own_gpu = engine is not None and count > 0 and engine.take_turns is None and launch.gpus is None
 
     for nodes in [launch.nodes] if launch.nodes else range(len(learners), len(learners) + count + 1):
+        if launch.gpus == 0:
+            on_its_own = engine is not None and count > 0 and not (engine.take_turns and count * each == 1)
+            return Layout(nodes, 0, learners, 0, ray=nodes > 1 and on_its_own)
         for gpus in range(1, NODE_GPUS + 1) if launch.gpus is None else [launch.gpus]:
-            if fits(nodes, gpus):
-                return Layout(nodes, gpus, learners, count * each if gpus else 0, ray=nodes > 1 and count > 0)
+            plan = plan_gpus(engine, [gpus] * nodes, learners)
+            if plan is not None and not (plan.shares and wants_own_gpu):
+                return Layout(nodes, gpus, learners, plan.engine_gpus, ray=nodes > 1 and bool(plan.places))
     raise UsageError(
         f"The learners ({learners} by node) and {count} engines of {each} GPUs each do not fit on "
         f"{launch.nodes or 'any number of'} node(s) of {launch.gpus or NODE_GPUS} GPUs. Change launch.nodes, "
         "launch.gpus or launch.learners, or data_loader.engine.count or tensor_parallel."
     )
-
-
-def _shares(engine: EngineConfig, config: BaseRunConfig) -> bool:
-    if engine.in_process or engine.uses_ray or engine.count * engine.tensor_parallel > 1:
-        return engine.in_process
-    no_spare = config.launch.gpus == config.launch.learners[0] and config.launch.nodes in (None, 1)
-    return no_spare if engine.take_turns is None else engine.take_turns
 
 
 def shard_count(learner: LearnerConfig, learners: list[int]) -> int:

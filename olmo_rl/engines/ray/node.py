@@ -9,9 +9,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-from olmo_rl.distributed.tether import POLL_SECONDS, Tether, output_hint, scratch_folder
 from olmo_rl.engines._upstream import start_ray_node
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.child import Child, scratch_folder
+from olmo_rl.processes.keeper import POLL_SECONDS
+from olmo_rl.processes.output import output_hint
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -56,7 +58,7 @@ def ray_environment(host: str, token: str | None) -> dict[str, str]:
 
 
 def start_node(host: str, port: int, *, head: bool, gpus: int) -> Any:
-    """Starts Ray's processes as children of this one, which must be tethered. A head's port 0 is any free one."""
+    """Starts Ray's processes as children of this one, which must be a `Child`. A head's port 0 is any free one."""
     # Ray asks cloud metadata addresses where it is running unless it finds this file. Engines get the real home back.
     os.environ["OLMO_RL_HOME"] = os.path.expanduser("~")
     os.environ["HOME"] = str(scratch_folder())
@@ -106,15 +108,18 @@ class RayNode:
 
     @property
     def alive(self) -> bool:
-        return self._tether.alive
+        return self._child.alive
 
     def __enter__(self) -> Self:
-        self._tether = Tether(__name__, {**os.environ, **self.environment, **self._variables})
+        self._child = Child(__name__, variables={**self.environment, **self._variables})
         deadline = time.monotonic() + self._timeout
         try:
-            while not (self._tether.scratch / "ready").exists():
+            while not (self._child.scratch / "ready").exists():
                 if not self.alive:
-                    raise RunError(f"Ray could not start for {self.environment['RAY_ADDRESS']}. {output_hint()}")
+                    raise RunError(
+                        f"Ray could not start for {self.environment['RAY_ADDRESS']}. {output_hint()}"
+                        + self._child.end().quoted_output()
+                    )
                 if time.monotonic() > deadline:
                     raise RunError(
                         f"The Ray cluster at {self.environment['RAY_ADDRESS']} was not up after {self._timeout:g} s. "
@@ -122,12 +127,12 @@ class RayNode:
                     )
                 time.sleep(POLL_SECONDS)
         except BaseException:
-            self._tether.end()
+            self._child.end()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._tether.end()
+        self._child.end()
 
 
 def is_listening(host: str, port: int) -> bool:

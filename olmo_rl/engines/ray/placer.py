@@ -9,9 +9,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from olmo_rl.engines.placement import free_places
 from olmo_rl.engines.ray.node import start_node
-from olmo_rl.engines.remote.wire import launch_here, serve
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.child import Exit
+from olmo_rl.processes.peer import launch_here
+from olmo_rl.processes.serving import serve
 
 WAIT_SECONDS = 60.0
 
@@ -19,17 +22,21 @@ WAIT_SECONDS = 60.0
 class Launcher:
     """An actor that holds one engine's GPUs. Its child inherits them through CUDA_VISIBLE_DEVICES."""
 
+    def __init__(self) -> None:
+        self._stop = asyncio.Event()
+        self._process: asyncio.Task[Exit] | None = None
+
     async def location(self) -> tuple[str, list[str]]:
         return ray.get_runtime_context().get_node_id(), [str(gpu) for gpu in ray.get_gpu_ids()]
 
-    async def run(self, module: str, variables: Mapping[str, str]) -> int:
+    async def run(self, module: str, variables: Mapping[str, str]) -> Exit:
         home = {"HOME": os.environ["OLMO_RL_HOME"]} if "OLMO_RL_HOME" in os.environ else {}
-        self._process = asyncio.create_task(launch_here(module, {**home, **variables}))
+        self._process = asyncio.create_task(launch_here(module, {**home, **variables}, self._stop))
         return await self._process
 
-    async def stop(self) -> None:
-        self._process.cancel()
-        await asyncio.wait([self._process])
+    async def stop(self) -> Exit | None:
+        self._stop.set()
+        return await self._process if self._process else None
 
 
 class Placer:
@@ -63,7 +70,7 @@ class Placer:
                 f"Other jobs leave Ray no room for {count} engines, each with {gpus_each} GPUs on one node."
             )
 
-    async def run(self, index: int, module: str, variables: Mapping[str, str]) -> int:
+    async def run(self, index: int, module: str, variables: Mapping[str, str]) -> Exit:
         group = self._groups[index]
         if not await asyncio.to_thread(group.wait, WAIT_SECONDS):
             raise RunError("its node has left the Ray cluster, and no other has room.")
@@ -83,17 +90,19 @@ class Placer:
         except ray.exceptions.RayError as error:
             raise RunError(str(error)) from None
 
-    async def stop(self, index: int) -> None:
+    async def stop(self, index: int) -> Exit | None:
+        ended = None
         if actor := self._actors.pop(index, None):
             # If the actor is frozen, killing it ends its child too, only not before we return.
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                await asyncio.wait_for(actor.stop.remote(), 5)
+                ended = await asyncio.wait_for(actor.stop.remote(), 5)
             ray.kill(actor)
+        return ended
 
 
 def check_room(gpus_by_node: list[float], count: int, gpus_each: int) -> None:
     """An engine's GPUs must all be on one node."""
-    room = sum(int(gpus) // gpus_each for gpus in gpus_by_node)
+    room = len(free_places([int(gpus) for gpus in gpus_by_node], [0] * len(gpus_by_node), gpus_each))
     if room < count:
         have = ", ".join(f"{gpus:g}" for gpus in sorted(gpus_by_node, reverse=True))
         raise UsageError(

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import os
 import secrets
+import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from olmo_rl.engines.ray.node import address_towards, is_listening, is_loopback, ray_environment, split_address
-from olmo_rl.engines.remote.wire import Peer, launch_here, uninterrupted
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.child import Exit
+from olmo_rl.processes.peer import Peer, launch_here, uninterrupted
 
 START_SECONDS = 300.0
 STOP_SECONDS = 10.0
@@ -59,10 +61,13 @@ class RaySite:
         try:
             await self._placer.start(
                 "olmo_rl.engines.ray.placer",
-                lambda module, variables: launch_here(module, {**self._variables, **variables}),
+                lambda module, variables, stop: launch_here(module, {**self._variables, **variables}, stop),
                 "127.0.0.1",
             )
             await self._placer.call("start", cluster, *self._request)
+        except RunError as error:
+            await self._placer.close()
+            raise RunError(f"{error}{self._placer.quoted_output}") from None
         except BaseException:
             await self._placer.close()
             raise
@@ -73,13 +78,23 @@ class RaySite:
     async def __aexit__(self, *_: object) -> None:
         await self._placer.close()
 
-    async def launch(self, index: int, module: str, variables: Mapping[str, str]) -> int:
+    async def launch(self, index: int, module: str, variables: Mapping[str, str], stop: asyncio.Event) -> Exit:
         """With `index` bound, the `Launch` of one engine."""
+        running = asyncio.create_task(self._placer.call("run", index, module, dict(variables)))
+        stopping = asyncio.create_task(stop.wait())
         try:
-            return await self._placer.call("run", index, module, dict(variables))
+            finished, _ = await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            with contextlib.suppress(RunError, TimeoutError):
-                await uninterrupted(asyncio.wait_for(self._placer.call("stop", index), STOP_SECONDS))
+            running.cancel()
+            stopping.cancel()
+            killed = await uninterrupted(self._stop_engine(index))
+        return running.result() if running in finished else killed
+
+    async def _stop_engine(self, index: int) -> Exit:
+        ended = None
+        with contextlib.suppress(RunError, TimeoutError):
+            ended = await asyncio.wait_for(self._placer.call("stop", index), STOP_SECONDS)
+        return ended or Exit(128 + signal.SIGKILL)
 
 
 def _has_token() -> bool:

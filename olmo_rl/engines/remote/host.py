@@ -20,7 +20,7 @@ from olmo_rl.distributed.transport import GlooReceiver, checksums
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec, HostedEngine
-from olmo_rl.engines.remote.wire import own_address, serve
+from olmo_rl.processes.serving import own_address, serve
 from olmo_rl.store.cache import cached_folder
 from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion

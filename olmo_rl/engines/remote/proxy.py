@@ -18,9 +18,9 @@ from olmo_rl.distributed.transport import GlooSender, Sender, checksums
 from olmo_rl.engines.checks import check_request, check_weights
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec
-from olmo_rl.engines.remote.wire import Launch, Peer
 from olmo_rl.engines.vllm.senders import IpcSender, NcclSender
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.peer import Launch, Peer
 from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion, Weights
 
@@ -69,6 +69,10 @@ class RemoteEngine:
             machine, self.pid = await self._peer.call("start", self._spec)
             self._sender = sender = self._make_sender()
             await asyncio.gather(self._peer.call("connect", sender.init_info), _on_daemon_thread(sender.connect))
+        except RunError as error:
+            await self.close()
+            # vLLM says only "see root cause above", and a cluster's log does not show what is above.
+            raise RunError(f"{error}{self._peer.quoted_output}") from None
         except BaseException:
             await self.close()
             raise

@@ -16,12 +16,12 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from olmo_rl.distributed.tether import scratch_folder
 from olmo_rl.engines.checks import starting_completions
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec
 from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.processes.child import scratch_folder
 from olmo_rl.types import Completion
 
 LOWEST_TEMPERATURE = 0.01

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from olmo_rl.distributed.transport import GlooReceiver, checksums
-from olmo_rl.engines.remote.wire import own_address
+from olmo_rl.processes.serving import own_address
 
 
 @dataclass

@@ -18,8 +18,8 @@ from olmo_rl.engines.ray.node import RayNode
 from olmo_rl.engines.ray.site import RaySite
 from olmo_rl.errors import RunError, UsageError
 from tests.conftest import ROOT
-from tests.engines.remote.test_wire import echo
 from tests.engines.waiting import asynchronous, engine_processes, living, until
+from tests.processes.test_peer import echo
 from tests.ranks import free_port, rank_environment
 
 
@@ -77,7 +77,7 @@ async def test_a_killed_or_frozen_actor_takes_its_engine_along_and_frees_its_gpu
         for fault in ("kill", "suspend", None):
             async with asyncio.timeout(60), echo(functools.partial(site.launch, 0)) as peer:
                 child = psutil.Process((await peer.call("spawn"))[0])
-                actor = child.parent().parent()
+                actor = child.parents()[2]
                 assert actor.name().startswith("ray::")
                 if fault:
                     getattr(actor, fault)()

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from olmo_rl.engines.remote.wire import Peer, launch_here
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.peer import Peer, launch_here
 from tests.conftest import ROOT
 from tests.engines.waiting import asynchronous, living
 from tests.ranks import rank_environment
@@ -18,8 +18,8 @@ async def echo(launch=launch_here):
     peer = Peer("Echo")
     try:
         await peer.start(
-            "tests.engines.remote.echo",
-            lambda module, more: launch(module, {"PYTHONPATH": str(ROOT), **more}),
+            "tests.processes.echo",
+            lambda module, more, stop: launch(module, {"PYTHONPATH": str(ROOT), **more}, stop),
             "127.0.0.1",
         )
         yield peer
@@ -52,13 +52,13 @@ async def test_a_child_does_not_take_itself_for_a_learner(monkeypatch):
     assert seen["RANKING"] == "kept" and not seen.keys() & {*rank, "OLMO_RL_CALLER"}
 
 
-@pytest.mark.parametrize("victim", ["child", "keeper", "frozen"])
+@pytest.mark.parametrize("victim", ["child", "backup", "keeper", "frozen"])
 @asynchronous
 async def test_nothing_is_left_of_a_process_however_it_ends(victim):
     async with echo() as peer:
         scratch = Path((await peer.call("environment"))["OLMO_RL_SCRATCH"])
-        child, grandchild = map(psutil.Process, await peer.call("spawn"))
-        family = [child.parent(), child, grandchild]
+        child, *grandchildren = map(psutil.Process, await peer.call("spawn"))
+        family = [*child.parents()[:2], child, *grandchildren]
         assert scratch.is_dir() and os.getsid(child.pid) != os.getsid(0)
         waiting = asyncio.create_task(peer.call("wait"))
         if victim == "frozen":
@@ -66,7 +66,7 @@ async def test_nothing_is_left_of_a_process_however_it_ends(victim):
                 process.suspend()
             await peer.close()
         else:
-            family[victim == "child"].kill()
+            family[["backup", "keeper", "child"].index(victim)].kill()
         with pytest.raises(RunError, match="^Echo "):
             await waiting
     assert not living(family) and not scratch.exists()
@@ -74,13 +74,13 @@ async def test_nothing_is_left_of_a_process_however_it_ends(victim):
 
 @asynchronous
 async def test_a_connection_with_another_key_is_closed_and_does_not_take_the_place():
-    async def launch(module, variables):
+    async def launch(module, variables, stop):
         address, port, key = variables["OLMO_RL_CALLER"].split()
         reader, writer = await asyncio.open_connection(address, int(port))
         writer.write(b"x" * len(key))
         assert await reader.read() == b""
         writer.close()
-        return await launch_here(module, variables)
+        return await launch_here(module, variables, stop)
 
     async with echo(launch) as peer:
         assert await peer.call("was_cancelled") is False
@@ -89,6 +89,8 @@ async def test_a_connection_with_another_key_is_closed_and_does_not_take_the_pla
 @asynchronous
 async def test_a_process_that_never_calls_back_is_an_error_that_points_to_its_output(monkeypatch, tmp_path):
     monkeypatch.setenv("OLMO_RL_LOG_FILE", str(tmp_path / "train.log"))
+    peer = Peer("Nobody")
     with pytest.raises(RunError, match="Nobody ended with exit status 1. Its output is in .*train.log"):
-        await Peer("Nobody").start("no_such_module", launch_here, "127.0.0.1")
+        await peer.start("no_such_module", launch_here, "127.0.0.1")
+    assert "No module named no_such_module" in peer.quoted_output
     assert "No module named no_such_module" in (tmp_path / "train.log").read_text()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 
-from olmo_rl.engines.remote.wire import serve
+from olmo_rl.processes.serving import serve
 
 
 class Echo:
@@ -14,8 +14,11 @@ class Echo:
         return dict(os.environ)
 
     async def spawn(self):
-        """A grandchild in a process group of its own, as Ray's workers are."""
-        return os.getpid(), subprocess.Popen(["sleep", "600"], process_group=0).pid
+        """Grandchildren: in a group of its own, as Ray's workers are; in its own session; and an orphaned daemon."""
+        grouped = subprocess.Popen(["sleep", "600"], process_group=0)
+        apart = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        daemon = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, start_new_session=True, env={})
+        return os.getpid(), grouped.pid, apart.pid, int(daemon)
 
     async def fail(self, error):
         raise error
