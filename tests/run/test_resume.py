@@ -87,7 +87,7 @@ def test_a_synchronous_run_resumes_to_the_same_bits(tmp_path, uninterrupted, fla
     assert job.wait() == [status], job.output()
     assert "Traceback" not in job.output()
     assert checkpoint is None or RunFolder(run).checkpoint_steps()[-1] == checkpoint
-    assert status != 1 or "last whole checkpoint is intact" in job.output()
+    assert status != 1 or "saved before is intact" in job.output()
     train_tiny(run, *SYNCHRONOUS).succeed()
     assert_whole(run, 6)
     assert same_weights(run, uninterrupted)
@@ -214,7 +214,7 @@ def test_a_full_disk_in_the_final_save_ends_every_rank_with_the_cause(tmp_path):
     prepare = functools.partial(fill_the_disk, "step3")
     job = train_tiny(tmp_path / "run", "--steps=3", "--save-every=2", ranks=2, prepare=prepare)
     assert job.wait() == [1, 1]
-    assert all("checkpoint is intact" in job.output(rank) and "Traceback" not in job.output(rank) for rank in (0, 1))
+    assert all("saved before is intact" in job.output(rank) and "Traceback" not in job.output(rank) for rank in (0, 1))
     assert RunFolder(tmp_path / "run").checkpoint_steps() == [2]
 
 
