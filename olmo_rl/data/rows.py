@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from olmo_rl.data.fields import Messages, as_answer, as_json, as_messages, find, is_blank, missing, structured
 from olmo_rl.data.files import Record, column_key
-from olmo_rl.data.sources import BENCHMARKS, is_local, read_source, source_label
+from olmo_rl.data.sources import benchmark_of, read_source, source_label
 from olmo_rl.errors import UsageError
 
 PROMPT_COLUMNS = ("messages", "prompt", "problem", "question", "query", "instruction", "input")
@@ -55,8 +55,8 @@ def read_rows(
     """Every problem of a source, in order. A row that is not one is an error."""
     prompt_keys = (column_key(prompt_column),) if prompt_column else PROMPT_COLUMNS
     answer_keys = (column_key(answer_column),) if answer_column else ANSWER_COLUMNS
-    if not verifier and source in BENCHMARKS and not is_local(source):
-        verifier = BENCHMARKS[source].verifier
+    if not verifier and (benchmark := benchmark_of(source)):
+        verifier = benchmark.verifier
     label = source_label(source)
     columns = {key.partition(".")[0] for key in (*prompt_keys, *answer_keys)} | {*answer_keys}
     records = read_source(source, columns, split=split, subset=subset, evaluation=evaluation)

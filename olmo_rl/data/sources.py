@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from olmo_rl.data.files import SUFFIXES, Record, read_file
+from olmo_rl.data.hub import dataset_commit, load_splits
 from olmo_rl.data.imports import is_import_path, load_object
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.store.hub import split_revision
 
 
 class Benchmark(NamedTuple):
@@ -34,15 +36,15 @@ def source_label(source: str) -> str:
     """A short name for metrics and reports."""
     if is_import_path(source):
         return source.rpartition(":")[2]
-    name = Path(source).name
+    name = Path(split_revision(source)[0]).name
     return next((name[: -len(suffix)] for suffix in SUFFIXES if name.lower().endswith(suffix)), name)
 
 
 def check_source(source: str) -> None:
     """Refuses, without reading anything, a name that can only be a mistake."""
-    if is_local(source) or source in BENCHMARKS or is_import_path(source):
+    if is_local(source) or benchmark_of(source) or is_import_path(source):
         return
-    if source.lower().endswith(SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+    if source.lower().endswith(SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", split_revision(source)[0]):
         hint = "" if "." in source or "/" in source else f" Nor is it a short name. {suggest(source, BENCHMARKS)}"
         raise UsageError(f"There is no file '{source}'.{hint}")
 
@@ -95,16 +97,24 @@ def _choose_split(source: str, splits: list[str], split: str | None, evaluation:
 
 
 def _load_from_hub(source: str, split: str | None, subset: str | None, evaluation: bool) -> Iterable[Any]:
-    import datasets
+    name, revision = split_revision(source)
+    benchmark = BENCHMARKS.get(name, Benchmark(name))
+    splits = load_splits(benchmark.repository, subset or benchmark.subset, revision)
+    return splits[_choose_split(source, list(splits), split, evaluation)]
 
-    repository, default_subset, _ = BENCHMARKS.get(source, Benchmark(source))
-    try:
-        loaded = datasets.load_dataset(repository, subset or default_subset, split=split)
-    except Exception as error:  # the hub's client and each format's reader have errors of their own
-        raise UsageError(
-            f"'{source}' is not a local file, and the hub dataset {repository} did not load: {error}"
-        ) from None
-    return loaded if split else loaded[_choose_split(source, list(loaded), None, evaluation)]
+
+def source_commit(source: str) -> str | None:
+    """The hub's commit that this source reads. Other sources have none."""
+    if is_local(source) or is_import_path(source):
+        return None
+    check_source(source)
+    name, revision = split_revision(source)
+    return dataset_commit(BENCHMARKS.get(name, Benchmark(name)).repository, revision)
+
+
+def benchmark_of(source: str) -> Benchmark | None:
+    """What a short name stands for, unless there is a file of that name."""
+    return None if is_local(source) else BENCHMARKS.get(split_revision(source)[0])
 
 
 def _numbered(source: str, rows: Any) -> Iterator[Record]:

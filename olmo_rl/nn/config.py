@@ -7,8 +7,9 @@ from typing import Any
 from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.hub import load_hf_config
+from olmo_rl.nn.hub import hub_name, load_hf_config
 from olmo_rl.nn.tiny import TINY_MODELS
+from olmo_rl.store.hub import split_revision
 from olmo_rl.store.path_fields import PathKind, holds
 
 
@@ -44,16 +45,27 @@ class ModelConfig(Config):
     """A hub name, a folder, an OLMo-core preset such as `qwen3_4B`, or a built-in random model such as `tiny`."""
     lora: LoraConfig | None = None
     """Train adapters instead of the whole model."""
+    revision: str | None = None
+    """A hub model's branch, tag or commit. A run records the commit that it got, and resumes with that."""
+
+    @property
+    def source(self) -> str:
+        """The name with its revision, as `load_tokenizer` and the other loaders take it."""
+        if self.revision is None:
+            return self.name
+        return f"{split_revision(self.name)[0]}@{self.revision}"
 
     def validate(self) -> None:
         if not self.name.strip():
             raise UsageError("model.name is empty: give a hub name, a folder, or 'tiny'.")
+        if self.revision is not None and not (self.revision.strip() and hub_name(self.name)):
+            raise UsageError(f"model.revision is '{self.revision}', but only a hub model has one. Remove it.")
         if self.lora is not None:
             self.lora.validate()
 
     def engine_config(self) -> Any:
         """The transformers config that `Learner.weights()` fits. It loads no weights."""
-        hf_config = load_hf_config(self.name)
+        hf_config = load_hf_config(self.source)
         if self.lora is not None and self.lora.unembedding:
             hf_config.tie_word_embeddings = False
         return hf_config

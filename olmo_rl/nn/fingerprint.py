@@ -1,0 +1,40 @@
+"""A short name for a model's weights, by their content: the same in any folder, and however they are sharded."""
+
+import hashlib
+from collections.abc import Iterable
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from olmo_rl.errors import UsageError
+from olmo_rl.nn.hub import model_folder, weight_files
+
+SMALL_MODEL_BYTES = 2 * 1024**3
+_PIECES, _PIECE_BYTES = 16, 64 * 1024
+"""What is read of each tensor in a larger model. Any training changes nearly every value of what it trains."""
+
+
+def weights_fingerprint(name: str) -> str:
+    """Reads all of a model of up to 2 GiB, and of a larger one a megabyte spread over each tensor."""
+    tensors = {}
+    for file in weight_files(model_folder(name)):
+        try:
+            with safe_open(file, "pt") as stored:  # maps the file, and reads only the pages that are used
+                tensors |= {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise UsageError(f"Cannot read {file} ({error}). Download or save the model again.") from error
+    whole = sum(tensor.nbytes for tensor in tensors.values()) <= SMALL_MODEL_BYTES
+    digest = hashlib.sha256()
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        for piece in _pieces(tensor.flatten().view(torch.uint8), whole):
+            digest.update(xxhash.xxh3_64_digest(piece.numpy().data))
+    return digest.hexdigest()[:16]
+
+
+def _pieces(data: torch.Tensor, whole: bool) -> Iterable[torch.Tensor]:
+    if whole or len(data) <= _PIECES * _PIECE_BYTES:
+        return [data]
+    stride = (len(data) - _PIECE_BYTES) // (_PIECES - 1)
+    return [data[index * stride :][:_PIECE_BYTES] for index in range(_PIECES)]
