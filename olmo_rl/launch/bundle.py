@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 import olmo_rl
 from olmo_rl.data.imports import is_import_path
 from olmo_rl.errors import UsageError
+from olmo_rl.launch.folders import on_mount
 from olmo_rl.launch.layout import Layout, engine_of
 from olmo_rl.run.codec import CLASS_KEY
 from olmo_rl.run.config import BaseRunConfig
@@ -36,10 +37,6 @@ from olmo_rl.run.config_file import read_config
 def recipe():
     return read_config(Path("../config.json"))
 """
-
-
-def on_mount(path: str, config: BaseRunConfig) -> bool:
-    return any(Path(os.path.normpath(path)).is_relative_to(mount) for mount in config.launch.weka.values())
 
 
 def _class_modules(data: Any) -> Iterator[str]:

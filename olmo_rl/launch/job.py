@@ -19,7 +19,8 @@ from olmo_core.launch.beaker import (
 
 from olmo_rl import __version__
 from olmo_rl.errors import UsageError
-from olmo_rl.launch.bundle import Bundle, on_mount, uses_wandb, validate
+from olmo_rl.launch.bundle import Bundle, uses_wandb, validate
+from olmo_rl.launch.folders import on_mount
 from olmo_rl.launch.layout import plan_layout
 from olmo_rl.run.config import BaseRunConfig
 

@@ -23,10 +23,20 @@ class Layout:
     """In all. 0 if there is no engine, or it shares the first learner's GPU."""
     ray: bool
     """Whether the job starts Ray across its nodes. On one node, the run places its engines itself."""
+    judge_gpus: int = 0
+    """The last ones of the last node."""
 
     @property
     def idle_gpus(self) -> int:
-        return max(0, self.nodes * self.gpus - sum(self.learners) - self.engine_gpus)
+        return max(0, self.nodes * self.gpus - sum(self.learners) - self.engine_gpus - self.judge_gpus)
+
+    def __str__(self) -> str:
+        users = [f"{sum(self.learners)} learner(s)"]
+        if self.engine_gpus:
+            users.append(f"{self.engine_gpus} GPU(s) of engines")
+        if self.judge_gpus:
+            users.append(f"{self.judge_gpus} of the judge")
+        return f"{self.nodes} node(s) of {self.gpus} GPU(s), for {' and '.join(users)}"
 
 
 def engine_of(config: BaseRunConfig) -> EngineConfig | None:
@@ -45,23 +55,35 @@ def plan_layout(config: BaseRunConfig) -> Layout:
         raise UsageError("A Beaker job starts its own Ray: remove data_loader.engine.ray_address.")
     if launch.nodes is not None and launch.nodes < len(learners):
         raise UsageError(f"launch.learners names {len(learners)} nodes, but launch.nodes is {launch.nodes}.")
-    count, each = (engine.count, engine.tensor_parallel) if engine and not engine.in_process else (0, 1)
-    # When the job's size is ours to choose, an engine gets a GPU of its own unless it was told to take turns.
-    wants_own_gpu = engine is not None and count > 0 and engine.take_turns is None and launch.gpus is None
+    engines = engine.count if engine and not engine.in_process else 0
+    judge_gpus = launch.judge.gpus if launch.judge else 0
+    if launch.gpus == 0:
+        nodes = launch.nodes or len(learners)
+        return Layout(nodes, 0, learners, 0, ray=nodes > 1 and engines > 0 and _needs_own_place(engine))
 
-    for nodes in [launch.nodes] if launch.nodes else range(len(learners), len(learners) + count + 1):
-        if launch.gpus == 0:
-            on_its_own = engine is not None and count > 0 and not (engine.take_turns and count * each == 1)
-            return Layout(nodes, 0, learners, 0, ray=nodes > 1 and on_its_own)
-        for gpus in range(1, NODE_GPUS + 1) if launch.gpus is None else [launch.gpus]:
-            plan = plan_gpus(engine, [gpus] * nodes, learners)
-            if plan is not None and not (plan.shares and wants_own_gpu):
-                return Layout(nodes, gpus, learners, plan.engine_gpus, ray=nodes > 1 and bool(plan.places))
+    most_nodes = len(learners) + engines + (judge_gpus > 0)
+    for nodes in [launch.nodes] if launch.nodes else range(len(learners), most_nodes + 1):
+        for gpus in [launch.gpus] if launch.gpus else range(1, NODE_GPUS + 1):
+            plan = plan_gpus(engine, [gpus] * (nodes - 1) + [gpus - judge_gpus], learners)
+            if plan is None:
+                continue
+            # When the job's size is ours to choose, an engine gets a GPU of its own unless it was told to take turns.
+            if plan.shares and engines and launch.gpus is None and _needs_own_place(engine):
+                continue
+            return Layout(nodes, gpus, learners, plan.engine_gpus, nodes > 1 and bool(plan.places), judge_gpus)
+    wanted = f"The learners ({learners} by node)"
+    if engine and engines:
+        wanted += f" and {engines} engines of {engine.tensor_parallel} GPUs each"
+    if judge_gpus:
+        wanted += f" and a judge of {judge_gpus} GPUs"
     raise UsageError(
-        f"The learners ({learners} by node) and {count} engines of {each} GPUs each do not fit on "
-        f"{launch.nodes or 'any number of'} node(s) of {launch.gpus or NODE_GPUS} GPUs. Change launch.nodes, "
-        "launch.gpus or launch.learners, or data_loader.engine.count or tensor_parallel."
+        f"{wanted} do not fit on {launch.nodes or 'any number of'} node(s) of {launch.gpus or NODE_GPUS} GPUs. Change "
+        "launch.nodes, launch.gpus or launch.learners, or data_loader.engine.count or tensor_parallel."
     )
+
+
+def _needs_own_place(engine: EngineConfig | None) -> bool:
+    return engine is not None and not (engine.take_turns and engine.count * engine.tensor_parallel == 1)
 
 
 def shard_count(learner: LearnerConfig, learners: list[int]) -> int:

@@ -57,7 +57,7 @@ def qwen3_4b_dapo_math() -> RunConfig:
             top_p=0.95,
         ),
         trainer=trainer_config("qwen3-4b-dapo-math", steps=1000, save_every=100),
-        launch=_at_ai2(learners=4),
+        launch=at_ai2(learners=4),
     )
     return override(
         config, {"trainer.callbacks.checkpointer.max_checkpoints": None, "trainer.callbacks.export.every": 100}
@@ -96,11 +96,15 @@ def one_gpu() -> RunConfig:
         ),
         eval=EvalConfig({"gsm8k": "gsm8k"}, every=50, temperature=0.0),
         trainer=trainer_config("one-gpu", steps=200),
-        launch=_at_ai2(learners=1),
+        launch=at_ai2(learners=1),
     )
 
 
-def _at_ai2(learners: int) -> LaunchConfig:
+def at_ai2(learners: int) -> LaunchConfig:
+    """A job on Ai2's H100 clusters. With a minimum runtime it draws on the workspace's allocation."""
     return LaunchConfig(
-        clusters=["ai2/jupiter", "ai2/ceres"], weka={"oe-adapt-default": "/weka/oe-adapt-default"}, learners=[learners]
+        clusters=["ai2/jupiter", "ai2/ceres"],
+        weka={"oe-adapt-default": "/weka/oe-adapt-default"},
+        learners=[learners],
+        min_runtime="1h",
     )
