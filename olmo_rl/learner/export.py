@@ -13,13 +13,18 @@ from olmo_core.distributed.checkpoint import RemoteFileSystemReader, get_checkpo
 from olmo_core.distributed.utils import barrier, get_rank
 from safetensors.torch import save_file
 
+from olmo_rl.chat.renderer import PromptRenderer
+from olmo_rl.chat.standalone import standalone_template
 from olmo_rl.errors import UsageError
+from olmo_rl.learner.origin import Origin, check_base
 from olmo_rl.learner.weights import MergedWeights
 from olmo_rl.nn.architecture import hf_name
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder
+from olmo_rl.nn.export import ChatFiles, save_chat_files, save_hf_folder, whole_folder
+from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_commit, model_folder, stop_tokens
 from olmo_rl.nn.transformer import build_transformer
-from olmo_rl.nn.weights import FolderWeights, save_hf_folder, save_tokenizer, whole_folder
+from olmo_rl.nn.weights import FolderWeights
+from olmo_rl.store.prompting import read_prompting
 
 # torch's checkpointer warns on every save and load by one process, which is the normal case here.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
@@ -30,17 +35,24 @@ _SCORE = "lm_head.score.weight"
 
 
 def export_checkpoint(
-    model: ModelConfig, checkpoint: Path, out: Path, *, merge: bool = False, trained_in: torch.dtype = torch.float32
+    model: ModelConfig,
+    checkpoint: Path,
+    out: Path,
+    *,
+    merge: bool = False,
+    trained_in: torch.dtype = torch.float32,
+    prompting: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes the model in a `step{N}` or `save_state` folder. Under LoRA it writes the adapter, unless `merge`."""
     checkpoint, out = Path(checkpoint), Path(out)
     saved = saved_shapes(checkpoint)
-    hf_config = load_hf_config(model.name)
+    hf_config = load_hf_config(model.source)
     skeleton = dict(build_transformer(hf_config, model.lora, scalar_head=_SCORE in saved).named_parameters())
     if saved != {name: tuple(parameter.shape) for name, parameter in skeleton.items() if parameter.requires_grad}:
-        raise UsageError(f"{checkpoint} was not saved from the model '{model.name}' with these LoRA settings.")
+        raise UsageError(f"{checkpoint} was not saved from the model '{model.source}' with these LoRA settings.")
+    check_base(checkpoint, Origin.of(model))
     reader = RemoteFileSystemReader(checkpoint / "model_and_optim")
-    base = functools.cache(lambda: FolderWeights(model_folder(model.name)))
+    base = functools.cache(lambda: FolderWeights(model_folder(model.source)))
 
     def read(name: str) -> torch.Tensor:
         if name not in saved:
@@ -49,8 +61,13 @@ def export_checkpoint(
         dcp.load(state, storage_reader=reader, no_dist=True)
         return state[f"model.{name}"]
 
-    template = (checkpoint / TEMPLATE_FILE).read_bytes().decode() if (checkpoint / TEMPLATE_FILE).is_file() else None
-    export_model(model, skeleton, read, out, merge=merge, trained_in=trained_in, chat_template=template)
+    template = None
+    if (checkpoint / TEMPLATE_FILE).is_file():
+        template = (checkpoint / TEMPLATE_FILE).read_bytes().decode()
+    prompting = prompting or read_prompting(checkpoint)
+    export_model(
+        model, skeleton, read, out, merge=merge, trained_in=trained_in, chat_template=template, prompting=prompting
+    )
 
 
 def export_model(
@@ -62,11 +79,18 @@ def export_model(
     merge: bool,
     trained_in: torch.dtype,
     chat_template: str | None = None,
+    prompting: Mapping[str, Any] | None = None,
 ) -> None:
-    """`parameters` give names and shapes, and `read` gives whole values. Every rank calls it, and rank 0 writes."""
-    if out.is_file() or out.resolve() == model_folder(model.name, weights=False).resolve():
+    """`parameters` give names and shapes, and `read` gives whole values. Every rank calls it, and rank 0 writes.
+
+    `prompting` is a dataset's. A `chat_template` takes its place, and is written letter for letter.
+    """
+    if out.is_file() or out.resolve() == model_folder(model.source, weights=False).resolve():
         raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
-    hf_config = classifier_config(model) if _SCORE in parameters else model.engine_config()
+    if _SCORE in parameters:
+        hf_config, chat = classifier_config(model), ChatFiles(chat_template)
+    else:
+        hf_config, chat = model.engine_config(), _chat_files(model, chat_template, prompting)
 
     def as_trained(name: str) -> torch.Tensor:
         # Master weights also hold updates too small for bfloat16. No forward pass has seen those, and they do harm.
@@ -74,14 +98,35 @@ def export_model(
 
     if model.lora is None or merge:
         weights = MergedWeights(parameters, as_trained, hf_config, model.lora)
-        save_hf_folder(weights, hf_config, model.name, out, chat_template)
+        save_hf_folder(weights, hf_config, model.source, out, chat)
         return
     trained = {hf_name(name, hf_config): read(name).cpu() for name, value in parameters.items() if value.requires_grad}
     if get_rank() == 0:
         with whole_folder(out) as draft:
             _write_adapter(model, trained, draft)
-            save_tokenizer(model.name, draft, chat_template)
+            save_chat_files(model.source, draft, chat)
     barrier()
+
+
+def _chat_files(model: ModelConfig, chat_template: str | None, prompting: Mapping[str, Any] | None) -> ChatFiles:
+    if chat_template is not None:
+        renderer = PromptRenderer(load_tokenizer(model.source), chat_template)
+        return ChatFiles(chat_template, renderer.stop_tokens(stop_tokens(model.source)))
+    if prompting is None:
+        return ChatFiles()
+    renderer = PromptRenderer(
+        load_tokenizer(model.source),
+        prompting.get("chat_template"),
+        variables=prompting.get("template_variables"),
+        date=prompting.get("date"),
+        add_bos=prompting.get("add_bos"),
+    )
+    return ChatFiles(
+        standalone_template(renderer, prompting.get("system_prompt")),
+        renderer.stop_tokens(stop_tokens(model.source)),
+        # The template and its variables are now the tokenizer's, where a user may go on to edit them.
+        {key: prompting.get(key) for key in ("system_prompt", "add_bos", "date")},
+    )
 
 
 def check_saved_shapes(folder: Path, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -99,11 +144,11 @@ def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 def classifier_config(model: ModelConfig) -> Any:
     """The config under which `AutoModelForSequenceClassification` reads a scalar head as it was trained."""
-    hf_config = load_hf_config(model.name)
+    hf_config = load_hf_config(model.source)
     hf_config.num_labels = 1
     hf_config.architectures = [type(hf_config).__name__.removesuffix("Config") + "ForSequenceClassification"]
     # It scores the last token that is not padding, so the padding that it knows must be the tokenizer's.
-    tokenizer = load_tokenizer(model.name)
+    tokenizer = load_tokenizer(model.source)
     hf_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     return hf_config
 
@@ -114,7 +159,8 @@ def _write_adapter(model: ModelConfig, tensors: dict[str, torch.Tensor], out: Pa
     settings = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if scalar_head else "CAUSAL_LM",
-        "base_model_name_or_path": hub_name(model.name) or str(model_folder(model.name, weights=False).resolve()),
+        "base_model_name_or_path": hub_name(model.source) or str(model_folder(model.source, weights=False).resolve()),
+        "revision": model_commit(model.source),
         "r": model.lora.rank,
         "lora_alpha": model.lora.alpha,
         "target_modules": sorted({name.split(".")[-2] for name in tensors if name.endswith("lora_a")}),

@@ -33,6 +33,15 @@ def weights_fingerprint(name: str) -> str:
     return digest.hexdigest()[:16]
 
 
+def settings_fingerprint(name: str) -> str:
+    """Of the model's config and tokenizer."""
+    digest = xxhash.xxh3_64()
+    for file in ("config.json", "tokenizer.json"):
+        path = model_folder(name, weights=False) / file
+        digest.update(path.read_bytes() if path.is_file() else b"")
+    return digest.hexdigest()
+
+
 def _pieces(data: torch.Tensor, whole: bool) -> Iterable[torch.Tensor]:
     if whole or len(data) <= _PIECES * _PIECE_BYTES:
         return [data]

@@ -5,13 +5,13 @@ from typing import Any
 
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.hub import model_folder, weight_files
-from olmo_rl.store.files import read_json
+from olmo_rl.run.export import checkpoint_model, checkpoint_prompting, export_run
 from olmo_rl.store.folder import RunFolder, find_checkpoint
-from olmo_rl.store.model_record import read_model_record
+from olmo_rl.store.prompting import read_prompting
 
 
 class NamedModel:
-    """`base` has its config and tokenizer, and `prompting` is the dataset section that it was trained with."""
+    """`base` has its config and tokenizer, and `prompting` the `PromptDatasetConfig` settings of its training."""
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser().resolve()
@@ -19,11 +19,12 @@ class NamedModel:
         self.base, self.identity = name, name
         self.prompting: dict[str, Any] = {}
         if self._checkpoint:
-            path, self.base = self._checkpoint, read_model_record(self._checkpoint)["name"]
-            if (run_config := RunFolder(path.parent).config).is_file():
-                self.prompting = read_json(run_config).get("dataset") or {}
+            path, self.base = self._checkpoint, checkpoint_model(self._checkpoint).source
+            self.prompting = checkpoint_prompting(self._checkpoint) or {}
         elif RunFolder(path).metrics.is_file():
             raise UsageError(f"The run {name} has no checkpoint yet.")
+        else:
+            self.prompting = read_prompting(model_folder(name, weights=False)) or {}
         if path.is_dir():
             # New weights in the same place are another model, whose evaluation must not be taken from the old one's.
             files = list((path / "model_and_optim").iterdir()) if self._checkpoint else weight_files(model_folder(name))
@@ -33,7 +34,5 @@ class NamedModel:
         """A Hugging Face folder with the weights, which may be under `scratch`."""
         if self._checkpoint is None:
             return model_folder(self.base)
-        from olmo_rl.run.export import export_run
-
         export_run(self._checkpoint, scratch / "model", merge=True)
         return scratch / "model"

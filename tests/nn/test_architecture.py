@@ -2,9 +2,9 @@ import pytest
 import torch
 from olmo_core.nn.transformer import Transformer
 
+from olmo_rl.nn.export import save_hf_folder
 from olmo_rl.nn.hub import load_hf_config
 from olmo_rl.nn.tiny import TINY_MODELS, random_model_folder
-from olmo_rl.nn.weights import save_hf_folder
 from tests.learner.helpers import assert_close, hf_logprobs, hf_model, make_data, make_learner
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 4096}

@@ -6,11 +6,12 @@ import torch
 from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_rl.errors import RunError, UsageError
-from olmo_rl.nn import presets, weights
+from olmo_rl.nn import export, presets
+from olmo_rl.nn.export import save_hf_folder
 from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_folder, stop_tokens
 from olmo_rl.nn.precision import compute_dtype
 from olmo_rl.nn.tiny import VOCAB_SIZE
-from olmo_rl.nn.weights import FolderWeights, save_hf_folder
+from olmo_rl.nn.weights import FolderWeights
 from tests.learner.helpers import assert_same, hf_model, make_learner
 
 
@@ -80,7 +81,7 @@ def test_bad_names_and_damaged_folders_are_refused(folder, tmp_path):
 
 
 def test_a_model_is_written_in_bounded_shards_that_transformers_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     source = FolderWeights(model_folder("tiny"))
     save_hf_folder(source, load_hf_config("tiny"), "tiny", tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
@@ -94,12 +95,12 @@ def test_an_export_that_is_cut_short_leaves_what_was_there(folder, tmp_path, mon
 
     source, before = FolderWeights(model_folder("tiny")), sorted(tmp_path.rglob("*"))
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "save_tokenizer", full_disk)
+        patch.setattr(export, "save_chat_files", full_disk)
         for out in (folder, tmp_path / "new"):
             with pytest.raises(RunError, match="No space left"):
                 save_hf_folder(source, load_hf_config("tiny"), "tiny", out)
     assert sorted(tmp_path.rglob("*")) == before and load_hf_config(str(folder)).model_type == "llama"
-    monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     save_hf_folder(source, load_hf_config("tiny"), "tiny", folder)
     assert_same(dict(hf_model(folder).named_parameters()), dict(source.tensors()))
 
