@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from olmo_rl.engines.protocol import Request
 from olmo_rl.errors import RunError, UsageError
-from olmo_rl.nn.families import FAMILIES
+from olmo_rl.nn.families import architecture_of
 from olmo_rl.types import Completion, Weights
 
 if TYPE_CHECKING:
@@ -61,50 +61,9 @@ def starting_completions(request: Request) -> list[Completion]:
     ]
 
 
-def head_size(hf_config: Any) -> int:
-    return getattr(hf_config, "head_dim", None) or hf_config.hidden_size // hf_config.num_attention_heads
-
-
-def expected_shapes(hf_config: Any) -> dict[str, tuple[int, ...]]:
-    """The tensors of a whole update, under their Hugging Face names."""
-    if hf_config.model_type not in FAMILIES:
-        raise UsageError(f"The architecture '{hf_config.model_type}' is not one of: {', '.join(FAMILIES)}.")
-    family, width, inner = FAMILIES[hf_config.model_type], hf_config.hidden_size, hf_config.intermediate_size
-    head = head_size(hf_config)
-    queries, keys = hf_config.num_attention_heads * head, hf_config.num_key_value_heads * head
-    attention_bias, mlp_bias = getattr(hf_config, "attention_bias", False), getattr(hf_config, "mlp_bias", False)
-    qkv_bias = attention_bias or family.qkv_bias
-    layer: dict[str, tuple[int, ...]] = {}
-    for name, shape, bias in [
-        ("self_attn.q_proj", (queries, width), qkv_bias),
-        ("self_attn.k_proj", (keys, width), qkv_bias),
-        ("self_attn.v_proj", (keys, width), qkv_bias),
-        ("self_attn.o_proj", (width, queries), attention_bias and not family.qkv_bias),
-        ("mlp.gate_proj", (inner, width), mlp_bias),
-        ("mlp.up_proj", (inner, width), mlp_bias),
-        ("mlp.down_proj", (width, inner), mlp_bias),
-    ]:
-        layer[f"{name}.weight"] = shape
-        if bias:
-            layer[f"{name}.bias"] = shape[:1]
-    other_norm = "post_feedforward_layernorm" if family.norms_outputs else "input_layernorm"
-    norms = {other_norm: width, "post_attention_layernorm": width}
-    if family.qk_norm is not None:
-        sizes = (head, head) if family.qk_norm == "each head" else (queries, keys)
-        norms |= {"self_attn.q_norm": sizes[0], "self_attn.k_norm": sizes[1]}
-    layer |= {f"{name}.weight": (size,) for name, size in norms.items()}
-
-    shapes = {"model.embed_tokens.weight": (hf_config.vocab_size, width), "model.norm.weight": (width,)}
-    if not hf_config.tie_word_embeddings:
-        shapes["lm_head.weight"] = (hf_config.vocab_size, width)
-    for index in range(hf_config.num_hidden_layers):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return shapes
-
-
 def check_weights(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None:
     """Refuses, with a `ValueError`, an update that would leave part of an engine's model as it was."""
-    expected = expected_shapes(hf_config)
+    expected = architecture_of(hf_config).shapes()
     problems = [f"{name} is missing" for name in expected if name not in shapes]
     for name, shape in shapes.items():
         if name not in expected:
@@ -118,7 +77,7 @@ def check_weights(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None
 
 def checked_tensors(weights: Weights, hf_config: Any) -> Iterator[tuple[str, "torch.Tensor"]]:
     """Runs `weights.tensors()` to its end, then fails unless the tensors that really came were a whole update."""
-    expected, seen = expected_shapes(hf_config), {}
+    expected, seen = architecture_of(hf_config).shapes(), {}
     for name, tensor in weights.tensors():
         seen[name] = tuple(tensor.shape)
         if seen[name] == expected.get(name):

@@ -10,8 +10,8 @@ from olmo_core.nn.transformer import TransformerConfig
 from olmo_rl.errors import UsageError
 from olmo_rl.launch.layout import Layout, learner_of, shard_count
 from olmo_rl.nn.architecture import transformer_config
-from olmo_rl.nn.heads import CHUNK_LOGITS
 from olmo_rl.nn.hub import hub_name, load_hf_config
+from olmo_rl.nn.logprobs import CHUNK_LOGITS
 from olmo_rl.nn.presets import PUBLISHED
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 

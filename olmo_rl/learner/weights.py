@@ -39,7 +39,7 @@ class MergedWeights:
             tensor = self._read(source)
             if adapted is not None:
                 up, down = self._read(f"{adapted}.lora_b"), self._read(f"{adapted}.lora_a")
-                tensor = torch.addmm(tensor, up, down, alpha=self._scale)
+                tensor = torch.addmm(tensor.float(), up, down, alpha=self._scale)
             yield name, tensor
 
 

@@ -1,17 +1,20 @@
-"""A Hugging Face config as OLMo-core's `TransformerConfig`, and the two libraries' names for a parameter."""
+"""A family's `Architecture` as OLMo-core's `TransformerConfig`, and the two libraries' names for a parameter."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from olmo_core.nn.attention import AttentionBackendName, AttentionConfig, SlidingWindowAttentionConfig
-from olmo_core.nn.feed_forward import FeedForwardConfig
-from olmo_core.nn.layer_norm import LayerNormConfig, LayerNormType
-from olmo_core.nn.lm_head import LMHeadConfig
+from olmo_core.nn.attention import SlidingWindowAttentionConfig
+from olmo_core.nn.feed_forward import ActivationFunction, FeedForwardConfig
 from olmo_core.nn.rope import RoPEConfig, RoPEScalingConfig
 from olmo_core.nn.transformer import TransformerBlockConfig, TransformerBlockType, TransformerConfig
 
-from olmo_rl.nn.families import FAMILIES
+from olmo_rl.nn.attention import PackedAttentionConfig
+from olmo_rl.nn.families import architecture_of
+from olmo_rl.nn.families.base import Architecture, BlockNorms
+from olmo_rl.nn.feed_forward import LeanFeedForwardConfig
+from olmo_rl.nn.heads import LogprobHeadConfig
+from olmo_rl.nn.norms import NormConfig
 
 _MODULES = {
     "embeddings": "model.embed_tokens",
@@ -30,8 +33,6 @@ _BLOCK_MODULES = {
     "feed_forward.w2": "mlp.down_proj",
     "feed_forward.w3": "mlp.up_proj",
 }
-_NORMS_BEFORE = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
-_NORMS_AFTER = {"attention_norm": "post_attention_layernorm", "feed_forward_norm": "post_feedforward_layernorm"}
 
 
 def hf_name(name: str, hf_config: Any) -> str:
@@ -40,51 +41,65 @@ def hf_name(name: str, hf_config: Any) -> str:
     if module in _MODULES:
         return f"{_MODULES[module]}.{kind}"
     _, layer, module = module.split(".", 2)
-    modules = _BLOCK_MODULES | (_NORMS_AFTER if FAMILIES[hf_config.model_type].norms_outputs else _NORMS_BEFORE)
+    norms = architecture_of(hf_config).norms
+    # OLMo-core says "post" only where a block has both.
+    modules = _BLOCK_MODULES | {
+        "attention_norm": norms.before_attention or norms.after_attention,
+        "feed_forward_norm": norms.before_mlp or norms.after_mlp,
+        "post_attention_norm": norms.after_attention,
+        "post_feed_forward_norm": norms.after_mlp,
+    }
     return f"model.layers.{layer}.{modules[module]}.{kind}"
 
 
-def transformer_config(
-    hf_config: Any, *, backend: AttentionBackendName = AttentionBackendName.torch, fused_norm: bool = False
-) -> TransformerConfig:
-    """The same architecture, but for Qwen2's output projection, which has a bias here that the builder removes."""
-    family = FAMILIES[hf_config.model_type]
-    # The two plain norms differ only in whether they round to bfloat16 before or after their weight.
-    plain = LayerNormType.rms if family.norms_outputs else LayerNormType.qwen_rms
-    norm = LayerNormConfig(
-        name=LayerNormType.fused_rms if fused_norm else plain, eps=hf_config.rms_norm_eps, bias=False
-    )
-
-    def block(layer_type: str) -> TransformerBlockConfig:
-        attention = AttentionConfig(
-            n_heads=hf_config.num_attention_heads,
-            n_kv_heads=hf_config.num_key_value_heads,
-            head_dim=getattr(hf_config, "head_dim", None),
-            bias=family.qkv_bias or hf_config.attention_bias,
-            rope=_rope_config(hf_config, layer_type),
-            qk_norm=norm if family.qk_norm else None,
-            use_head_qk_norm=family.qk_norm == "each head",
-            backend=backend,
-        )
-        if layer_type == "sliding_attention":
-            attention.sliding_window = SlidingWindowAttentionConfig([hf_config.sliding_window], False, False)
-        return TransformerBlockConfig(
-            name=TransformerBlockType.reordered_norm if family.norms_outputs else TransformerBlockType.default,
-            sequence_mixer=attention,
-            feed_forward=FeedForwardConfig(hf_config.intermediate_size, bias=getattr(hf_config, "mlp_bias", False)),
+def transformer_config(hf_config: Any, *, fused_norm: bool = False, lean: bool = False) -> TransformerConfig:
+    """The same architecture, made of the modules that can run a pack."""
+    model = architecture_of(hf_config)
+    norm = NormConfig(eps=model.norm_eps, bias=False, style=model.norm_style, fused=fused_norm)
+    feed_forward = LeanFeedForwardConfig if lean else FeedForwardConfig
+    blocks = {}
+    for layer_type in dict.fromkeys(model.layer_types):
+        blocks[layer_type] = TransformerBlockConfig(
+            name=_block_type(model.norms),
+            sequence_mixer=_attention_config(model, layer_type, norm),
+            feed_forward=feed_forward(
+                model.mlp_width, bias=model.mlp_bias, activation=ActivationFunction(model.activation)
+            ),
             layer_norm=norm,
         )
-
-    layer_types = getattr(hf_config, "layer_types", None) or ["full_attention"] * hf_config.num_hidden_layers
     return TransformerConfig(
-        d_model=hf_config.hidden_size,
-        vocab_size=hf_config.vocab_size,
-        n_layers=hf_config.num_hidden_layers,
-        block={layer_type: block(layer_type) for layer_type in dict.fromkeys(layer_types)},
-        block_pattern=list(layer_types),
-        lm_head=LMHeadConfig(layer_norm=norm, bias=False),
-        tie_word_embeddings=hf_config.tie_word_embeddings,
+        d_model=model.width,
+        vocab_size=model.vocab_size,
+        n_layers=len(model.layer_types),
+        block=blocks,
+        block_pattern=list(model.layer_types),
+        lm_head=LogprobHeadConfig(layer_norm=norm, bias=False),
+        embed_scale=model.embedding_scale,
+        tie_word_embeddings=model.tied,
     )
+
+
+def _block_type(norms: BlockNorms) -> TransformerBlockType:
+    if norms.before_attention and norms.after_attention:
+        return TransformerBlockType.peri_norm
+    return TransformerBlockType.default if norms.before_attention else TransformerBlockType.reordered_norm
+
+
+def _attention_config(model: Architecture, layer_type: str, norm: NormConfig) -> PackedAttentionConfig:
+    attention = PackedAttentionConfig(
+        n_heads=model.heads,
+        n_kv_heads=model.key_heads,
+        head_dim=model.head_size,
+        bias=model.qkv_bias,
+        output_bias=model.output_bias,
+        scale=model.attention_scale,
+        rope=_rope_config(model, layer_type),
+        qk_norm=norm if model.qk_norm else None,
+        use_head_qk_norm=model.qk_norm == "each head",
+    )
+    if (window := model.window(layer_type)) is not None:
+        attention.sliding_window = SlidingWindowAttentionConfig([window], False, False)
+    return attention
 
 
 @dataclass
@@ -102,13 +117,10 @@ class _GivenFrequencies(RoPEScalingConfig):
         return self.parameters
 
 
-def _rope_config(hf_config: Any, layer_type: str) -> RoPEConfig:
-    parameters = hf_config.rope_parameters.get(layer_type, hf_config.rope_parameters)
+def _rope_config(model: Architecture, layer_type: str) -> RoPEConfig:
+    parameters = model.rope_parameters(layer_type)
     rope = RoPEConfig(theta=parameters["rope_theta"], full_precision=True)
     if parameters["rope_type"] != "default":
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        by_layer = layer_type if layer_type in hf_config.rope_parameters else None
-        frequencies, factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](hf_config, layer_type=by_layer)
+        frequencies, factor = model.rope_frequencies(layer_type)
         rope.scaling = _GivenFrequencies(frequencies.tolist(), factor, parameters)
     return rope

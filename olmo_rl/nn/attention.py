@@ -1,69 +1,58 @@
-"""Attention inside a pack: variable-length flash attention on a GPU, and blocks of rows anywhere else."""
+"""OLMo-core's attention layer, taught to attend inside a pack."""
 
-import functools
-import math
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from olmo_core.nn.attention import Attention, AttentionBackendName
+from olmo_core.nn.attention import Attention, AttentionBackendName, AttentionConfig
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.distributed import ProcessGroup
 
-from olmo_rl.nn.packing import Pack
+from olmo_rl.nn.block_attention import attend_in_blocks
+from olmo_rl.nn.context_parallel import split_by_heads, split_by_rows
+from olmo_rl.nn.flash_attention import attend_keeping_keys_once, attend_with_flash
+from olmo_rl.nn.pack_view import PackView
 from olmo_rl.nn.precision import cast_once
 
-BLOCK_ROWS = 64
-MASK_CACHE_ROWS = 4096
-"""Masks grow with the square of a pack's length, so a longer pack makes them again in each layer."""
 
+@dataclass
+class PackedAttentionConfig(AttentionConfig):
+    output_bias: bool = False
+    """`bias` is that of the queries, keys and values alone."""
+    scale: float | None = None
+    """Multiplies the scores."""
 
-class PackView:
-    """What the layers of one kind need to know of a pack. No dataclass, or FSDP would cast the rotary tables."""
-
-    def __init__(self, pack: Pack, attention: Attention, device: torch.device, flash: bool):
-        assert attention.rope is not None
-        self.window = attention.window_size
-        self.flash = flash
-        self.positions = pack.positions.to(device)
-        tables = attention.rope.get_buffers(int(pack.positions.max()) + 1, device)
-        assert tables.pos_sin is not None and tables.pos_cos is not None
-        self.sin, self.cos = tables.pos_sin[self.positions], tables.pos_cos[self.positions]
-        if flash:
-            queries = [length for length, _ in pack.segments]
-            keys = [len(path) for _, path in pack.segments]
-            self.max_queries, self.max_keys = max(queries), max(keys)
-            self.query_bounds = torch.tensor(np.cumsum([0, *queries]), dtype=torch.int32, device=device)
-            self.key_bounds = torch.tensor(np.cumsum([0, *keys]), dtype=torch.int32, device=device)
-            shares = sum(keys) > sum(queries)
-            self.key_rows = (
-                torch.from_numpy(np.concatenate([p for _, p in pack.segments])).to(device) if shares else None
-            )
-        else:
-            self.reach = pack.reach.to(device)
-            self._blocks = list(self._make_blocks()) if len(self.reach) <= MASK_CACHE_ROWS else None
-
-    def blocks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """For each block: its rows, the only rows that they can attend to, and the additive mask between the two."""
-        return self._make_blocks() if self._blocks is None else iter(self._blocks)
-
-    def _make_blocks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for start in range(0, len(self.reach), BLOCK_ROWS):
-            end = min(start + BLOCK_ROWS, len(self.reach))
-            queries = torch.arange(start, end, device=self.reach.device)[:, None]
-            reachable = self.reach[:end] > start
-            if self.window is not None:
-                reachable &= self.positions[:end] > self.positions[start:end].min() - self.window
-            keys = reachable.nonzero()[:, 0]
-            visible = (keys <= queries) & (queries < self.reach[keys])
-            if self.window is not None:
-                visible &= self.positions[queries] - self.positions[keys] < self.window
-            yield slice(start, end), keys, torch.where(visible, 0.0, -math.inf)[:, None]
+    def build(
+        self, d_model: int, *, layer_idx: int, n_layers: int, init_device: str = "cpu", cache: Any = None
+    ) -> "PackedAttention":
+        window = None if self.sliding_window is None else self.sliding_window.get_window_size(layer_idx, n_layers)
+        attention = PackedAttention(
+            d_model=d_model,
+            n_heads=self.n_heads,
+            n_kv_heads=self.n_kv_heads,
+            head_dim=self.head_dim,
+            bias=bool(self.bias),
+            rope=self.rope,
+            qk_norm=self.qk_norm,
+            use_head_qk_norm=bool(self.use_head_qk_norm),
+            softmax_scale=self.scale,
+            window_size=window,
+            backend=AttentionBackendName.torch,  # For inputs that are no pack. A pack's view names its own kernel.
+            init_device=init_device,
+            cache=cache,
+        )
+        if not self.output_bias:
+            attention.w_out.bias = None  # type: ignore[assignment]
+        return attention
 
 
 class PackedAttention(Attention):
-    """OLMo-core's attention, which also accepts a pack."""
+    """With a `view` it attends inside that pack. Without one it is the stock layer."""
+
+    checkpointed = False
+    """Activation checkpointing wraps this layer, so nothing that it saves outlives its block."""
+    cp_group: ProcessGroup | None = None
+    """The ranks that have the pack's other rows."""
 
     def forward(self, x: Tensor, *args: Any, view: PackView | None = None, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if view is None:
@@ -75,84 +64,13 @@ class PackedAttention(Attention):
         view = kwargs.get("local_k_slice")
         if not isinstance(view, PackView):
             return super().sdpa(q, k, v, **kwargs)
-        # Under autocast, a float32 norm weight leaves queries and keys wider than values.
-        q, k = q.to(v.dtype), k.to(v.dtype)
-        if not view.flash:
-            return _attend_in_blocks(q[0], k[0], v[0], view)[None]
-        if view.key_rows is not None:
-            k, v = k[:, view.key_rows], v[:, view.key_rows]
-        # Both kernels align the causal mask with a segment's last key, which makes the keys before it a prefix.
-        if type(self.backend) is not AttentionBackendName.torch.get_class():
-            return self.backend(
-                (q, k, v),
-                cu_doc_lens_q=view.query_bounds,
-                cu_doc_lens_k=view.key_bounds,
-                max_doc_len_q=view.max_queries,
-                max_doc_len_k=view.max_keys,
-            )
-        window = (-1 if view.window is None else view.window - 1, 0)
-        bounds = (view.query_bounds, view.key_bounds, view.max_queries, view.max_keys)
-        return varlen_attn(q[0], k[0], v[0], *bounds, window_size=window, enable_gqa=True)[None]  # type: ignore[call-overload]
-
-
-@functools.cache
-def flash_backend() -> AttentionBackendName:
-    """OLMo-core's best flash attention here. `torch` means none: torch's own variable-length kernel then serves."""
-    candidates = {9: [AttentionBackendName.flash_3], 10: [AttentionBackendName.flash_4]}
-    for backend in [*candidates.get(torch.cuda.get_device_capability()[0], []), AttentionBackendName.flash_2]:
-        try:
-            backend.assert_supported()
-        except RuntimeError:
-            continue
-        return backend
-    return AttentionBackendName.torch
-
-
-class _BlockAttention(torch.autograd.Function):
-    """Float32 attention that keeps no scores for the backward pass, so that its memory is linear in the length.
-
-    Queries are laid out as (key head, row, query of that head, feature): one product serves a whole group of heads.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, view: PackView) -> Tensor:
-        ctx.view, ctx.scale = view, q.shape[-1] ** -0.5
-        ctx.save_for_backward(q, k, v)  # In their own type, which may be half the size.
-        q, k, v = q.float() * ctx.scale, k.float(), v.float()
-        out = torch.empty_like(q)
-        for rows, keys, mask in view.blocks():
-            weights = _attention_weights(q[:, rows], k.index_select(1, keys), mask)
-            out[:, rows] = torch.bmm(weights, v.index_select(1, keys)).view_as(q[:, rows])
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        q, k, v = (tensor.float() for tensor in ctx.saved_tensors)
-        q = q * ctx.scale
-        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        for rows, keys, mask in ctx.view.blocks():
-            block_k, d_block = k.index_select(1, keys), d_out[:, rows].flatten(1, 2)
-            weights = _attention_weights(q[:, rows], block_k, mask)
-            d_v.index_add_(1, keys, torch.bmm(weights.mT, d_block))
-            d_scores = torch.bmm(d_block, v.index_select(1, keys).mT).mul_(weights)
-            d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
-            d_q[:, rows] = torch.bmm(d_scores, block_k).view_as(q[:, rows])
-            d_k.index_add_(1, keys, torch.bmm(d_scores.mT, q[:, rows].flatten(1, 2)))
-        return d_q.mul_(ctx.scale), d_k, d_v, None
-
-
-def _attention_weights(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
-    scores = torch.bmm(q.flatten(1, 2), k.mT)
-    scores.view(*q.shape[:3], -1).add_(mask)
-    return scores.softmax(-1)
-
-
-@torch.compiler.disable
-def _attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, view: PackView) -> Tensor:
-    def by_head(tensor: Tensor) -> Tensor:
-        return tensor.transpose(0, 1).contiguous()
-
-    with torch.autocast(q.device.type, enabled=False):
-        grouped = by_head(q.unflatten(1, (k.shape[1], -1)))
-        out = _BlockAttention.apply(grouped, by_head(k), by_head(v), view)
-    return out.transpose(0, 1).to(q.dtype).contiguous().view(q.shape)
+        if view.kernel == "blocks":
+            attend = attend_in_blocks
+        elif torch.is_grad_enabled() and not self.checkpointed:
+            attend = attend_keeping_keys_once
+        else:
+            attend = attend_with_flash
+        if self.cp_group is not None:
+            q, k, v = (split_by_heads(tensor, self.cp_group) for tensor in (q, k, v))
+        mixed = attend(q[0], k[0], v[0], view, self.backend.scale or self.head_dim**-0.5)[None]
+        return mixed if self.cp_group is None else split_by_rows(mixed, self.cp_group)

@@ -47,6 +47,8 @@ class ModelConfig(Config):
     """Train adapters instead of the whole model."""
     revision: str | None = None
     """A hub model's branch, tag or commit. A run records the commit that it got, and resumes with that."""
+    float32_head: bool = False
+    """The learner and the engines leave logits in float32, which narrows the gap between their log-probs."""
 
     @property
     def source(self) -> str:
@@ -68,4 +70,6 @@ class ModelConfig(Config):
         hf_config = load_hf_config(self.source)
         if self.lora is not None and self.lora.unembedding:
             hf_config.tie_word_embeddings = False
+        if self.float32_head:
+            hf_config.head_dtype = "float32"  # vLLM's own field, which the embedded engine reads too.
         return hf_config

@@ -1,11 +1,26 @@
 """A feed-forward layer that keeps half as much for the backward pass."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
-from olmo_core.nn.feed_forward import FeedForward
+from olmo_core.nn.feed_forward import FeedForward, FeedForwardConfig
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from olmo_rl.nn.precision import cast_once
+
+
+@dataclass
+class LeanFeedForwardConfig(FeedForwardConfig):
+    def build(self, d_model: int, *, dtype: Any = None, init_device: str = "cpu") -> "LeanFeedForward":
+        return LeanFeedForward(
+            d_model=d_model,
+            hidden_size=self.hidden_size,
+            bias=bool(self.bias),
+            activation=self.activation,
+            init_device=init_device,
+        )
 
 
 class LeanFeedForward(FeedForward):

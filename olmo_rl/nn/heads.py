@@ -1,20 +1,19 @@
 """Output heads that compute only at a pack's targets. All work is in `forward`, where FSDP has the weights."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from olmo_core.nn.lm_head import LMHead
+from olmo_core.nn.lm_head import LMHead, LMHeadConfig
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from olmo_rl.nn.logprobs import HeadSettings, chunked_logprobs
 from olmo_rl.nn.lora import LoraLinear
 from olmo_rl.nn.precision import cast_once
-
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-"""How many logits are computed at once."""
-KEPT_LOGITS = 2**26
-"""How many are kept for the backward pass. It computes the others again, so the vocabulary's memory is bounded."""
 
 
 class HeadOutput(NamedTuple):
@@ -25,11 +24,34 @@ class HeadOutput(NamedTuple):
     entropy: Tensor
 
 
+def join_shares(share: HeadOutput, entries: Tensor, total: int, mesh: DeviceMesh) -> HeadOutput:
+    """All `total` entries on every rank of the mesh, each of which computed its own `entries`.
+
+    The ranks then compute the same loss, and each takes the gradient of its own entries alone.
+    """
+    joined = []
+    for part in share:
+        spread = part.new_zeros(total).index_copy(0, entries, part)
+        summed = DTensor.from_local(spread, mesh, [Partial()], grad_placements=[Replicate()])
+        joined.append(summed.full_tensor().clone())
+    return HeadOutput(*joined)
+
+
+@dataclass
+class LogprobHeadConfig(LMHeadConfig):
+    def build(self, *, d_model: int, vocab_size: int, init_device: str = "cpu") -> "LogprobHead":
+        return LogprobHead(
+            d_model=d_model, vocab_size=vocab_size, layer_norm=self.layer_norm, bias=False, init_device=init_device
+        )
+
+
 class LogprobHead(LMHead):
     """OLMo-core's head, which can also give the log-probs of targets without holding all logits."""
 
+    settings = HeadSettings()
+
     def forward(  # type: ignore[override]
-        self, x: Tensor, *, rows: Tensor | None = None, targets: Any = None, temperature: float = 1.0, **kwargs: Any
+        self, x: Tensor, *, rows: np.ndarray | None = None, targets: Any = None, temperature: float = 1.0, **kwargs: Any
     ) -> Any:
         if rows is None:
             return super().forward(x, **kwargs)
@@ -38,115 +60,37 @@ class LogprobHead(LMHead):
         if not isinstance(hidden, DTensor):
             return self._logprobs(hidden[0], weight, rows, targets, temperature)
 
-        # Tensor-parallel ranks each take a share of the rows, and add up their results.
+        # Tensor-parallel ranks each take a share of the rows.
         assert isinstance(weight, DTensor)
         mesh = hidden.device_mesh
-        mine = rows % mesh.size() == mesh.get_local_rank()
+        mine = np.flatnonzero(rows % mesh.size() == mesh.get_local_rank())
+        entries = torch.from_numpy(mine).to(targets.device)
         hidden, weight = (tensor.full_tensor(grad_placements=[Partial()]) for tensor in (hidden, weight))
-        parts = self._logprobs(hidden[0], weight, rows[mine], targets[mine], temperature)
-        spread = (part.new_zeros(len(rows)).masked_scatter(mine, part) for part in parts)
-        values, entropy = (DTensor.from_local(p, mesh, [Partial()], grad_placements=[Replicate()]) for p in spread)
-        return HeadOutput(values.full_tensor().clone(), entropy.full_tensor().clone())
+        share = self._logprobs(hidden[0], weight, rows[mine], targets[entries], temperature)
+        return join_shares(share, entries, len(rows), mesh)
 
-    @torch.compiler.disable
     def _logprobs(
-        self, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float
+        self, hidden: Tensor, weight: Tensor, rows: np.ndarray, targets: Tensor, temperature: float
     ) -> HeadOutput:
-        distinct, rows = rows.unique(return_inverse=True)
-        factors = [hidden.index_select(0, distinct), weight]
+        distinct, rows = np.unique(rows, return_inverse=True)
+        factors = [hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device)), weight]
         if isinstance(self.w_out, LoraLinear) and self.w_out.enabled:
             factors += [self.w_out.project_down(factors[0]), self.w_out.lora_b]
         factors = [cast_once(factor) for factor in factors]
-        kept_logits = KEPT_LOGITS if torch.is_grad_enabled() else 0
-        with torch.autocast(hidden.device.type, enabled=False):
-            return HeadOutput(*_ChunkedLogprobs.apply(rows, targets, temperature, kept_logits, *factors))
+        return HeadOutput(*chunked_logprobs(factors, rows, targets, temperature, self.settings))
 
 
 class ScoreHead(nn.Module):
     """One number at each target, as in transformers' sequence classifiers."""
 
-    def __init__(self, norm: nn.Module, d_model: int):
+    def __init__(self, norm: nn.Module, d_model: int, device: str):
         super().__init__()
         self.norm = norm
-        self.score = nn.Linear(d_model, 1, bias=False, device="meta")
+        self.score = nn.Linear(d_model, 1, bias=False, device=device)
 
-    def forward(self, x: Tensor, *, rows: Tensor, **unused: Any) -> HeadOutput:
+    def forward(self, x: Tensor, *, rows: np.ndarray, **unused: Any) -> HeadOutput:
+        hidden = x[0].index_select(0, torch.from_numpy(rows).to(x.device))
         # A margin between two scores is small beside them: bfloat16 would round it away.
         with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(self.norm(x[0].index_select(0, rows)).float(), self.score.weight.float())
-        return HeadOutput(scores.flatten().clone(), torch.zeros_like(rows, dtype=torch.float32))
-
-
-class _ChunkedLogprobs(torch.autograd.Function):
-    """`log_softmax(logits / temperature)[rows, targets]`, and the entropy of those rows.
-
-    `factors` alternates inputs and weights, and the logits are the sum of their products: an adapter is a second pair.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, targets: Tensor, temperature: float, kept_logits: int, *factors: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = (torch.empty(len(rows), dtype=torch.float32, device=rows.device) for _ in range(2))
-        vocabulary = len(factors[1])
-        size = max(1, CHUNK_LOGITS.get(rows.device.type, CHUNK_LOGITS["cpu"]) // vocabulary)
-        ctx.chunks, ctx.temperature = [], temperature
-        for start in range(0, len(factors[0]), size):
-            chunk = slice(start, min(start + size, len(factors[0])))
-            entries = ((rows >= chunk.start) & (rows < chunk.stop)).nonzero()[:, 0]
-            where = (rows[entries] - start, targets[entries])
-            table = _log_softmax(factors, chunk, temperature)
-            logprobs[entries] = table[where]
-            probabilities = table.exp()
-            entropy[entries] = -table.mul_(probabilities).sum(-1)[where[0]]
-            ctx.chunks.append(
-                (chunk, entries, where, probabilities if chunk.stop * vocabulary <= kept_logits else None)
-            )
-            del table, probabilities
-        ctx.save_for_backward(*factors)
-        ctx.mark_non_differentiable(entropy)
-        return logprobs, entropy
-
-    @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        factors = ctx.saved_tensors
-        grads = [
-            torch.zeros_like(factor, dtype=torch.float32) if needed else None
-            for factor, needed in zip(factors, ctx.needs_input_grad[4:], strict=True)
-        ]
-        while ctx.chunks:
-            chunk, entries, where, probabilities = ctx.chunks.pop()
-            if probabilities is None:
-                probabilities = _log_softmax(factors, chunk, ctx.temperature).exp_()
-            # The gradient of a log-prob by its row's logits is one-hot minus the probabilities.
-            weights = d_logprobs[entries] / ctx.temperature
-            totals = _add_at(weights.new_zeros(len(probabilities)), where[0], weights)
-            d_logits = probabilities.mul_(-totals[:, None])
-            _add_at(d_logits.view(-1), where[0] * d_logits.shape[1] + where[1], weights)
-            d_logits = d_logits.to(factors[0].dtype)
-            for inputs, weight, d_inputs, d_weight in zip(
-                factors[::2], factors[1::2], grads[::2], grads[1::2], strict=True
-            ):
-                if d_inputs is not None:
-                    d_inputs[chunk] = d_logits @ weight
-                if d_weight is not None and d_weight.dtype == d_logits.dtype:
-                    d_weight.addmm_(d_logits.T, inputs[chunk])
-                elif d_weight is not None:
-                    d_weight += d_logits.T @ inputs[chunk]
-            del probabilities, d_logits
-        return None, None, None, None, *grads
-
-
-def _log_softmax(factors: tuple[Tensor, ...], chunk: slice, temperature: float) -> Tensor:
-    logits = factors[0][chunk] @ factors[1].T
-    for inputs, weight in zip(factors[2::2], factors[3::2], strict=True):
-        logits.addmm_(inputs[chunk], weight.T)
-    logits = logits.float()
-    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
-
-
-def _add_at(vector: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    """Each device has one way to add at repeated indices whose order, and so whose rounding, is fixed."""
-    return (
-        vector.index_put_((index,), values, accumulate=True) if vector.is_cuda else vector.index_add_(0, index, values)
-    )
+            scores = F.linear(self.norm(hidden).float(), self.score.weight.float()).flatten()
+        return HeadOutput(scores.clone(), torch.zeros_like(scores))

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from olmo_rl.errors import UsageError, suggest
-from olmo_rl.nn.families import FAMILIES
+from olmo_rl.nn.families import read_hf_config
 from olmo_rl.nn.presets import PUBLISHED, RANDOM, preset_name, random_preset_config
 from olmo_rl.nn.tiny import TINY_MODELS, random_model_folder, tiny_folder
 from olmo_rl.store.hub import cause_of, fetching, split_revision, with_retries
 
 log = logging.getLogger(__name__)
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _PROBE = " Add 12345 and 30.5,\n\n\tthen  it's \\frac{x²}{2}!\r\nI'LL e\u0301 é 数学 🙂 "
@@ -74,30 +73,7 @@ def model_commit(name: str) -> str | None:
 
 def load_hf_config(name: str) -> Any:
     """The transformers config. Architectures that the learner cannot build are refused."""
-    from transformers import AutoConfig
-
-    folder = model_folder(name, weights=False)
-    fields = _read_json(folder / "config.json")
-    if str(fields.get("model_type")) not in FAMILIES:
-        architecture = ", ".join(fields.get("architectures") or []) or "unknown"
-        raise UsageError(
-            f"The model '{name}' has the architecture {architecture} (model_type '{fields.get('model_type')}'), "
-            f"which is not supported. Supported model types: {', '.join(FAMILIES)}."
-        )
-    if fields.get("quantization_config"):
-        raise UsageError(f"The model '{name}' is quantized, and cannot be trained. Use its unquantized version.")
-    try:
-        hf_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Its validators raise their own kinds.
-        raise UsageError(f"{folder / 'config.json'} is not a valid config: {error}") from error
-    if hf_config.hidden_act != "silu":
-        raise UsageError(f"The model '{name}' has hidden_act '{hf_config.hidden_act}'; only 'silu' is supported.")
-    by_layer = [rope for rope in hf_config.rope_parameters.values() if isinstance(rope, dict)]
-    for rope in by_layer or [hf_config.rope_parameters]:
-        # The other kinds change with a sequence's length, so a shared prefix or a cache would not hold.
-        if rope["rope_type"] not in _ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
-            raise UsageError(f"The model '{name}' has the RoPE settings {rope}. Supported: {', '.join(_ROPE_TYPES)}.")
-    return hf_config
+    return read_hf_config(_read_json(model_folder(name, weights=False) / "config.json"), name)
 
 
 def load_tokenizer(name: str) -> Any:

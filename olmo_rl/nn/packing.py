@@ -49,8 +49,9 @@ class Pack:
         self.tokens = torch.from_numpy(tokens)
         self.positions = torch.from_numpy(positions)
         self.reach = torch.from_numpy(reach)
-        self.target_rows = torch.from_numpy(np.concatenate(target_rows))
+        self.target_row_array = np.concatenate(target_rows)
         """The row that predicts each target, sequence after sequence. Sequences may share one."""
+        self.target_rows = torch.from_numpy(self.target_row_array)
         self.target_counts = [len(rows) for rows in target_rows]
         self.segments = [
             (end - start, path) for start, end, path in zip(ends, ends[1:], paths, strict=False) if end > start

@@ -24,6 +24,13 @@ def cast_once(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
+def float32_product(x: torch.Tensor, weight: torch.Tensor, *, on_gpu: bool) -> torch.Tensor:
+    """`x @ weight.T`, not rounded to the precision of its factors. A GPU needs no wider copy of them."""
+    if on_gpu and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return x.float() @ weight.float().T
+
+
 def _has_bfloat16_instructions() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)

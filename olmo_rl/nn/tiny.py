@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from olmo_rl.nn.families import FAMILIES, architecture_of
 from olmo_rl.store.cache import cached_folder
 
 _VERSION = 1
@@ -27,13 +28,10 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 32768,
 }
-_GROUPED_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 TINY_MODELS: dict[str, dict[str, Any]] = {
-    "tiny-qwen3": {"model_type": "qwen3", **_GROUPED_HEADS, "tie_word_embeddings": True},
-    "tiny-llama": {"model_type": "llama", **_GROUPED_HEADS},
-    "tiny-qwen2": {"model_type": "qwen2", "hidden_size": 128, "num_attention_heads": 4},
-    "tiny-olmo2": {"model_type": "olmo2"},
-    "tiny-olmo3": {"model_type": "olmo3", "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    name: {"model_type": model_type, **fields}
+    for model_type, family in FAMILIES.items()
+    for name, fields in family.tiny_models.items()
 }
 
 
@@ -65,11 +63,12 @@ def _write_model(hf_config: Any, folder: Path) -> None:
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(hf_config)
+    usual_norm = 0 if architecture_of(hf_config).norm_style == "one_plus_weight" else 1
     tensors = {}
     for name, parameter in model.named_parameters():
         # Norms and biases are random too, so that a conversion that mixes them up changes the logits.
         noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        tensors[name] = 1 + 0.1 * noise if "norm" in name else 0.02 * noise
+        tensors[name] = usual_norm + 0.1 * noise if "norm" in name else 0.02 * noise
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     hf_config.architectures = [type(model).__name__]
     hf_config.dtype = "float32"

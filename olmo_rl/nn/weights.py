@@ -1,6 +1,5 @@
 """The weights in a Hugging Face model folder, read a piece at a time."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +7,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.hub import weight_files
+from olmo_rl.nn.hub import load_hf_config, weight_files
+
+_HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class FolderWeights:
@@ -17,17 +18,26 @@ class FolderWeights:
     def __init__(self, folder: Path):
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        tied = json.loads((Path(folder) / "config.json").read_bytes()).get("tie_word_embeddings", False)
         for file in weight_files(Path(folder)):
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118
-                        # Some checkpoints also store a tied head, and old ones their rotary frequencies.
-                        if not (tied and name == "lm_head.weight") and not name.endswith("inv_freq"):
+                        if not name.endswith("inv_freq"):  # Old checkpoints store their rotary frequencies.
                             self._files[name] = file
                             self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise UsageError(f"Cannot read {file} ({error}). Download or save the model again.") from error
+        if _HEAD in self.shapes and load_hf_config(str(Path(folder).absolute())).tie_word_embeddings:
+            self._drop_tied_head(folder)
+
+    def _drop_tied_head(self, folder: Path) -> None:
+        """A tied head may be stored as a copy of the embeddings."""
+        if _EMBEDDINGS in self.shapes and not torch.equal(self.read(_HEAD), self.read(_EMBEDDINGS)):
+            raise UsageError(
+                f"The config in {folder} ties the output head to the embeddings, but the stored {_HEAD} differs "
+                'from them. To use that head, set "tie_word_embeddings": false in its config.json.'
+            )
+        del self.shapes[_HEAD]
 
     def read(self, name: str) -> torch.Tensor:
         """One tensor, mapped from its file: only the pages that are used take memory."""

@@ -9,9 +9,12 @@ from tests.learner.helpers import assert_close, hf_logprobs, hf_model, make_data
 
 YARN = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 4096}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LINEAR, LOCAL = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}, {"rope_type": "default", "rope_theta": 1e4}
 VARIANTS = [
     *((name, {}) for name in TINY_MODELS),
     ("tiny-llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    ("tiny-mistral", {"sliding_window": None}),
+    ("tiny-gemma3", {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": LOCAL}}),
     ("tiny-llama", {"attention_bias": True, "mlp_bias": True}),
     ("tiny-qwen3", {"tie_word_embeddings": False, "rope_parameters": YARN | {"attention_factor": 1.5}}),
     (

@@ -1,11 +1,12 @@
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from olmo_rl.nn import heads
+from olmo_rl.nn import heads, logprobs
 from olmo_rl.nn.tiny import VOCAB_SIZE
 from olmo_rl.types import Datum
 from tests.learner.helpers import assert_close, hf_gradients, hf_model, make_data, make_learner, step_gradients
@@ -13,8 +14,8 @@ from tests.learner.helpers import assert_close, hf_gradients, hf_model, make_dat
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(heads, "CHUNK_LOGITS", {"cpu": 16 * VOCAB_SIZE})
-    monkeypatch.setattr(heads, "KEPT_LOGITS", 32 * VOCAB_SIZE)
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", {"cpu": 16 * VOCAB_SIZE})
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", {"cpu": 32 * VOCAB_SIZE})
 
 
 class PeakBytes(TorchDispatchMode):
@@ -39,7 +40,6 @@ def one_sequence(length):
 
 def test_kept_and_recomputed_chunks_give_the_gradient_and_entropy_of_transformers(small_chunks):
     def weighted(logprobs, entropy, inputs):
-        assert not entropy.requires_grad
         return -logprobs * inputs["weights"], {"entropy": entropy}
 
     learner, data, reference = make_learner(), make_data(), hf_model("tiny")
@@ -59,7 +59,7 @@ def test_the_logits_never_exist_whole(small_chunks):
 
 
 def test_memory_grows_linearly_with_length(small_chunks, monkeypatch):
-    monkeypatch.setattr("olmo_rl.nn.attention.MASK_CACHE_ROWS", 0)
+    monkeypatch.setattr("olmo_rl.nn.pack_view.MASK_CACHE_ROWS", 0)
     peaks = []
     for length in (256, 512, 1024):
         learner = make_learner()
@@ -73,5 +73,5 @@ def test_temperature_scales_the_logits():
     """Logits [0, ln 2] at temperature 0.5 give the second token ln 0.8."""
     head = heads.LogprobHead(d_model=1, vocab_size=2, bias=False)
     head.norm, head.w_out.weight.data = torch.nn.Identity(), torch.tensor([[0.0], [math.log(2)]])
-    output = head(torch.ones(1, 1, 1), rows=torch.tensor([0]), targets=torch.tensor([1]), temperature=0.5)
+    output = head(torch.ones(1, 1, 1), rows=np.array([0]), targets=torch.tensor([1]), temperature=0.5)
     assert output.values.item() == pytest.approx(math.log(0.8))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from olmo_rl.engines.checks import head_size
+from olmo_rl.nn.families import architecture_of
 
 PAGE = 16
 """Tokens in a page. Position p of a sequence lies in page `table[p // PAGE]`, at offset `p % PAGE`."""
@@ -17,14 +17,16 @@ def pages_for(tokens: Any) -> Any:
 
 
 def bytes_per_token(hf_config: Any, dtype: torch.dtype) -> int:
-    return 2 * hf_config.num_hidden_layers * hf_config.num_key_value_heads * head_size(hf_config) * dtype.itemsize
+    model = architecture_of(hf_config)
+    return 2 * len(model.layer_types) * model.key_heads * model.head_size * dtype.itemsize
 
 
 class PagedCache:
     """One allocation for good. A page is free when no sequence uses it, and is written only while one alone does."""
 
     def __init__(self, hf_config: Any, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        layers, heads, size = hf_config.num_hidden_layers, hf_config.num_key_value_heads, head_size(hf_config)
+        model = architecture_of(hf_config)
+        layers, heads, size = len(model.layer_types), model.key_heads, model.head_size
         # Keys are stored transposed, which makes both products of attention weighted sums of rows.
         self.keys = torch.empty(layers, pages, heads, size, PAGE, dtype=dtype, device=device)
         self.values = torch.empty(layers, pages, PAGE, heads, size, dtype=dtype, device=device)

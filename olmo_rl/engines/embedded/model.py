@@ -1,16 +1,14 @@
-"""The forward pass of Llama, Qwen2, Qwen3, OLMo 2 and OLMo 3, for inference only, with fused projections."""
+"""The forward pass of every model family, for inference only, with fused projections."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from olmo_rl.engines.checks import expected_shapes, head_size
 from olmo_rl.engines.embedded.attention import Attention
-from olmo_rl.errors import UsageError
-from olmo_rl.nn.families import FAMILIES
+from olmo_rl.nn.families import architecture_of
+from olmo_rl.nn.precision import float32_product
 
 FUSED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -23,16 +21,17 @@ class Model:
     """Owns one copy of the weights, which `load` overwrites in place."""
 
     def __init__(self, hf_config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        shapes = expected_shapes(hf_config)
-        if hf_config.hidden_act != "silu":
-            raise UsageError(f"The activation '{hf_config.hidden_act}' is not supported: use a model with 'silu'.")
-        self.dtype, self.device, self.eps = dtype, device, hf_config.rms_norm_eps
-        self.heads, self.key_heads = hf_config.num_attention_heads, hf_config.num_key_value_heads
-        self.head_size = head_size(hf_config)
-        self.norms_outputs = FAMILIES[hf_config.model_type].norms_outputs
-        self.kinds = getattr(hf_config, "layer_types", None) or ["full_attention"] * hf_config.num_hidden_layers
-        self.windows = [hf_config.sliding_window if kind == "sliding_attention" else None for kind in self.kinds]
-        self.ropes = {kind: _rope(hf_config, kind, device) for kind in set(self.kinds)}
+        self.architecture = model = architecture_of(hf_config)
+        shapes = model.shapes()
+        self.dtype, self.device = dtype, device
+        self.heads, self.key_heads, self.head_size = model.heads, model.key_heads, model.head_size
+        self.float32_head = getattr(hf_config, "head_dtype", None) == "float32" and dtype != torch.float32
+        self.kinds = model.layer_types
+        self.windows = [model.window(kind) for kind in self.kinds]
+        self.ropes = {}
+        for kind in set(self.kinds):
+            speeds, scale = model.rope_frequencies(kind)
+            self.ropes[kind] = (speeds.to(device), torch.tensor(scale, dtype=torch.float32, device=device))
 
         self.tensors: dict[str, Tensor] = {}
         """By Hugging Face name. The parts of a fused projection are views of it."""
@@ -70,22 +69,24 @@ class Model:
         """Caches the keys and values of all `tokens`, and returns float32 logits at the `wanted` indices."""
         positions = torch.from_numpy(attention.positions).to(self.device)[:, None, None]
         turns = {kind: torch.polar(scale, positions * speeds) for kind, (speeds, scale) in self.ropes.items()}
-        x = self.embedding[tokens]
+        norms, x = self.architecture.norms, self.embedding[tokens]
+        if self.architecture.embedding_scale is not None:
+            x *= torch.tensor(self.architecture.embedding_scale, dtype=x.dtype)
         if _weights_first(x):
             x = _padded(x).T.contiguous().T
         for index, layer in enumerate(self.layers):
-            inputs = x if self.norms_outputs else self._norm(x, layer["input_layernorm.weight"])
+            inputs = self._block_norm(x, layer, norms.before_attention)
             mixed = attention(index, *self._qkv(layer, inputs, turns[self.kinds[index]]), self.windows[index])
             if layer is self.layers[-1] and len(wanted) < len(tokens):
                 x, mixed = _padded(x[wanted]), mixed[wanted]
             update = _project(layer, "self_attn.o_proj", _padded(mixed))
-            if self.norms_outputs:
-                x += self._norm(update, layer["post_attention_layernorm.weight"])
-                x += self._norm(_feed_forward(layer, x), layer["post_feedforward_layernorm.weight"])
-            else:
-                x += update
-                x += _feed_forward(layer, self._norm(x, layer["post_attention_layernorm.weight"]))
-        return _linear(self._norm(x, self.tensors["model.norm.weight"]), self.head)[: len(wanted)].contiguous().float()
+            x += self._block_norm(update, layer, norms.after_attention)
+            update = self._feed_forward(layer, self._block_norm(x, layer, norms.before_mlp))
+            x += self._block_norm(update, layer, norms.after_mlp)
+        x = self._norm(x, self.tensors["model.norm.weight"])
+        if self.float32_head:
+            return float32_product(x[: len(wanted)], self.head, on_gpu=x.is_cuda)
+        return _linear(x, self.head)[: len(wanted)].contiguous().float()
 
     def _qkv(self, layer: dict[str, Tensor], x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = _project(layer, "qkv", x)[: len(turn)].contiguous().view(len(turn), -1, self.head_size)
@@ -100,13 +101,30 @@ class Model:
         torch.view_as_complex(exact.unflatten(2, (-1, 2))).mul_(turn)
         if exact is not both:
             both.copy_(exact)
+        if self.architecture.attention_scale != self.head_size**-0.5:  # Which is what `Attention` applies.
+            queries *= self.architecture.attention_scale * self.head_size**0.5
         return queries, keys, values
 
+    def _feed_forward(self, layer: dict[str, Tensor], x: Tensor) -> Tensor:
+        gate, up = _project(layer, "gate_up", x).chunk(2, 1)
+        if self.architecture.activation == "silu":
+            gate = F.silu(gate, inplace=True)
+        else:
+            gate = F.gelu(gate, approximate="tanh")
+        return _project(layer, "mlp.down_proj", gate.mul_(up))
+
+    def _block_norm(self, x: Tensor, layer: dict[str, Tensor], name: str | None) -> Tensor:
+        return x if name is None else self._norm(x, layer[f"{name}.weight"])
+
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        eps = self.architecture.norm_eps
+        if self.architecture.norm_style == "one_plus_weight":
+            # In bfloat16, the sum would lose most of the weight.
+            return F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
         if not _weights_first(x):
-            return F.rms_norm(x, weight.shape, weight, self.eps)
+            return F.rms_norm(x, weight.shape, weight, eps)
         # Spelled out, it keeps the memory layout of x.
-        return (x * (x * x).sum(-1, keepdim=True).div_(len(weight)).add_(self.eps).rsqrt_()).mul_(weight)
+        return (x * (x * x).sum(-1, keepdim=True).div_(len(weight)).add_(eps).rsqrt_()).mul_(weight)
 
 
 def _weights_first(x: Tensor) -> bool:
@@ -129,22 +147,3 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _project(layer: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
     return _linear(x, layer[f"{name}.weight"], layer.get(f"{name}.bias"))
-
-
-def _feed_forward(layer: dict[str, Tensor], x: Tensor) -> Tensor:
-    gate, up = _project(layer, "gate_up", x).chunk(2, 1)
-    return _project(layer, "mlp.down_proj", F.silu(gate, inplace=True).mul_(up))
-
-
-def _rope(hf_config: Any, kind: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The angle that each pair of features turns by a position, and the factor that scales it."""
-    per_kind = kind in hf_config.rope_parameters
-    parameters = hf_config.rope_parameters[kind] if per_kind else hf_config.rope_parameters
-    rope_type, size = parameters["rope_type"], head_size(hf_config)
-    if rope_type == "default":
-        speeds, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
-    elif rope_type in ("linear", "llama3", "yarn"):
-        speeds, scale = ROPE_INIT_FUNCTIONS[rope_type](hf_config, layer_type=kind if per_kind else None)
-    else:
-        raise UsageError(f"RoPE scaling '{rope_type}' is not supported. Choose from: default, linear, llama3, yarn.")
-    return speeds.to(device), torch.tensor(scale, dtype=torch.float32, device=device)

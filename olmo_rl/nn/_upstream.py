@@ -1,0 +1,12 @@
+"""The private names of torch that this layer needs."""
+
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
+
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
+"""What activation checkpointing adds to the name of everything that it wraps."""
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside an activation-checkpointing wrapper, or the module itself."""
+    return getattr(module, CHECKPOINT_WRAPPER) if isinstance(module, ActivationWrapper) else module
