@@ -11,7 +11,8 @@ from typing import Any
 
 from olmo_rl import RewardModelRunConfig, RunConfig
 from olmo_rl.cli.recipe_arguments import SHORT_FLAGS
-from olmo_rl.run.codec import config_fields, encode
+from olmo_rl.field_types import config_fields
+from olmo_rl.run.codec import encode
 from olmo_rl.train.export_callback import ExportCallback
 
 INTRODUCTION = """\

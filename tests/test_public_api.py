@@ -6,8 +6,9 @@ from pathlib import Path
 
 import olmo_rl
 from olmo_rl.cli.main import COMMANDS, build_parser
+from olmo_rl.field_types import config_fields
 from olmo_rl.recipes.catalog import RECIPES
-from olmo_rl.run.codec import config_fields, key_paths
+from olmo_rl.run.codec import key_paths
 
 PINNED = Path(__file__).with_name("public_api.txt")
 CONFIG_METHODS = ("build", "check")

@@ -15,7 +15,20 @@ from olmo_rl import __version__
 from olmo_rl.errors import RunError, UsageError, suggest
 from olmo_rl.run.logs import printable, quiet_libraries
 
-COMMANDS = ("train", "eval", "data", "score", "audit", "replay", "report", "export", "launch", "convert", "recipes")
+COMMANDS = (
+    "train",
+    "eval",
+    "data",
+    "score",
+    "audit",
+    "replay",
+    "branch",
+    "report",
+    "export",
+    "launch",
+    "convert",
+    "recipes",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,13 +1,18 @@
 """The arguments that choose and change a config, for every command that takes a recipe."""
 
 import argparse
+import json
+import logging
 from typing import TYPE_CHECKING, Any
 
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.notices import NOTICE
 from olmo_rl.recipes.catalog import KNOCK_ON_DEFAULTS, RECIPES, load_recipe
 
 if TYPE_CHECKING:
     from olmo_rl.run.config import BaseRunConfig
+
+log = logging.getLogger(__name__)
 
 SHORT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--save-folder": ("trainer.save_folder", {"metavar": "D"}),
@@ -25,26 +30,55 @@ SHORT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help=f"{', '.join(RECIPES)}; or a .yaml, .json or .py file")
+    add_setting_flags(parser)
+
+
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("settings", "Any key of the config can be set as --dotted.key=value.")
     for flag, (key, options) in SHORT_FLAGS.items():
         flags.add_argument(flag, dest=key, help=f"sets {key}", **options)
 
 
-def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseRunConfig":
-    from olmo_rl.run.overrides import override, parse_flags
+def changed_settings(args: argparse.Namespace) -> list[tuple[str, Any]]:
+    """The dotted keys that the command line sets, with their values."""
+    from olmo_rl.run.overrides import parse_flags
 
-    changes: list[tuple[str, Any]] = [(key, v) for key, _ in SHORT_FLAGS.values() if (v := vars(args)[key]) is not None]
-    if vars(args)["trainer.max_duration.value"] is not None:
+    changes: list[tuple[str, Any]] = []
+    flag_of_key = {}
+    for flag, (key, _) in SHORT_FLAGS.items():
+        if vars(args)[key] is not None:
+            changes.append((key, vars(args)[key]))
+            flag_of_key[key] = flag
+    if "trainer.max_duration.value" in flag_of_key:
         changes.append(("trainer.max_duration.unit", "steps"))
     for key, value in parse_flags(args.overrides):
         if "-" in key.split(".")[0]:
             raise UsageError(f"There is no flag --{key}. {suggest(f'--{key}', [*SHORT_FLAGS, '--dry-run'])}")
+        if key in flag_of_key and str(vars(args)[key]) != value:
+            log.warning(f"{flag_of_key[key]} and --{key} set the same key, and --{key} wins.")
         changes.append((key, value))
+    return changes
+
+
+def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseRunConfig":
+    from olmo_rl.run.overrides import override
+
+    changes = changed_settings(args)
     config = load_recipe(args.recipe)
-    for cause, defaults in KNOCK_ON_DEFAULTS.get(args.recipe.lower(), {}).items():
-        if any(key.startswith(cause) and value != "null" for key, value in changes):
-            config = override(config, defaults)
+    config = override(config, _knock_on_defaults(args.recipe, changes))
     config = override(config, changes)
     if validate:
         config.validate()
     return config
+
+
+def _knock_on_defaults(recipe: str, changes: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The recipe's other defaults that these changes move. Each that stands is announced."""
+    moved = {}
+    for cause, defaults in KNOCK_ON_DEFAULTS.get(recipe.lower(), {}).items():
+        if any(key.startswith(cause) and value != "null" for key, value in changes):
+            moved |= defaults
+            for key, value in defaults.items():
+                if key not in dict(changes):
+                    log.log(NOTICE, f"With {cause} set, the default of {key} in '{recipe}' is {json.dumps(value)}.")
+    return moved

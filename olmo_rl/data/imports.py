@@ -36,10 +36,15 @@ def load_object(path: str) -> Any:
         raise UsageError(f"{where} has no '{name}'. {suggest(name, public) if public else ''}") from None
 
 
+def file_module_name(file: Path) -> str:
+    """The name under which a file is imported: not its own, so that a file named math.py hides no module."""
+    return f"{file.stem}_{zlib.crc32(bytes(file)):08x}"
+
+
 def _load_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise UsageError(f"There is no file {file}.")
-    name = f"{file.stem}_{zlib.crc32(bytes(file)):08x}"  # so that a file named math.py hides no module
+    name = file_module_name(file)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None

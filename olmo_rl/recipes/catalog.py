@@ -35,6 +35,8 @@ def load_recipe(recipe: str) -> "BaseRunConfig":
     """A built-in name, a YAML or JSON config, or a Python file with a function `recipe()` that returns a config."""
     from olmo_rl.run.config import BaseRunConfig
     from olmo_rl.run.config_file import read_config
+    from olmo_rl.run.stored_config import read_run_config
+    from olmo_rl.store.folder import RunFolder
 
     path = Path(recipe)
     if recipe.lower() in RECIPES:
@@ -45,9 +47,12 @@ def load_recipe(recipe: str) -> "BaseRunConfig":
         )
     if not path.is_file():
         raise UsageError(f"The recipe file {recipe} does not exist.")
+    run = RunFolder(path.parent)
+    if path == run.config and run.metrics.is_file():
+        return read_run_config(run)
+    sys.path.append(str(path.resolve().parent))  # For the modules beside it that it names.
     if path.suffix.lower() != ".py":
         return read_config(path)
-    sys.path.append(str(path.resolve().parent))
     # Under its own module name, so that the classes it defines can be found again from config.json.
     function = runpy.run_path(str(path), run_name=path.stem).get("recipe")
     config = function() if callable(function) else None

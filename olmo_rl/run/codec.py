@@ -6,9 +6,7 @@ traceback. Here, data is laid over an existing value, so a file or an override o
 
 import dataclasses
 import enum
-import importlib
 import math
-import types
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -18,6 +16,8 @@ from olmo_core.config import Registrable
 from olmo_core.exceptions import OLMoConfigurationError
 
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.field_types import config_fields, describe, union_options
+from olmo_rl.run.class_names import class_name, find_class, function_name
 
 CLASS_KEY = "_CLASS_"
 
@@ -33,20 +33,22 @@ def encode(value: Any, hint: Any = Any) -> Any:
         data = {name: encode(getattr(value, name), field_hint) for name, field_hint in config_fields(cls).items()}
         if isinstance(value, Registrable) and "registered_name" in vars(cls) and value.registered_name:
             return {"type": value.registered_name} | data
-        return data if cls in _options(hint) else {CLASS_KEY: f"{cls.__module__}.{cls.__qualname__}"} | data
-    inner = next((typing.get_args(option) for option in _options(hint) if _is_container(option)), ()) or (Any,)
+        return data if cls in union_options(hint) else {CLASS_KEY: class_name(cls)} | data
+    inner = next((typing.get_args(option) for option in union_options(hint) if _is_container(option)), ()) or (Any,)
     if isinstance(value, Mapping):
         return {key: encode(item, inner[-1]) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
         return [encode(item, inner[0]) for item in value]
     if isinstance(value, enum.Enum):
         return value.value
+    if callable(value):
+        return function_name(value)
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)
 
 
 def decode(data: Any, hint: Any, key: str = "", base: Any = None) -> Any:
     """The value that `data` describes. What a mapping leaves out is taken from `base`, or else from the defaults."""
-    options = _options(hint)
+    options = union_options(hint)
     if isinstance(data, Typed):
         data = _parse_typed(data, options, key)
     if data is None and (type(None) in options or Any in options):
@@ -68,26 +70,6 @@ def decode(data: Any, hint: Any, key: str = "", base: Any = None) -> Any:
         if (value := _decode_scalar(data, option)) is not None:
             return value
     raise UsageError(f"{key or 'The config'} must be {' or '.join(map(describe, options))}, not {data!r}.")
-
-
-def config_fields(cls: type) -> dict[str, Any]:
-    """The public fields of a dataclass, with their hints."""
-    hints = typing.get_type_hints(cls)
-    return {f.name: hints[f.name] for f in dataclasses.fields(cls) if f.init and not f.name.startswith("_")}
-
-
-def describe(hint: Any) -> str:
-    origin = typing.get_origin(hint) or hint
-    if origin is Literal:
-        return "one of " + ", ".join(map(str, typing.get_args(hint)))
-    if isinstance(origin, type) and issubclass(origin, enum.Enum):
-        return "one of " + ", ".join(str(member.value) for member in origin)
-    names = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
-    return names.get(origin, "a list" if origin in (list, tuple, Sequence) else "a section of keys")
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def _is_container(hint: Any) -> bool:
@@ -156,14 +138,14 @@ def _decode_dataclass(data: dict[str, Any], declared: type, key: str, base: Any)
 
 def _choose_class(data: dict[str, Any], declared: type, key: str, default: type) -> type:
     if path := data.pop(CLASS_KEY, None):
-        module, _, name = str(path).rpartition(".")
         try:
-            cls = getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError, ValueError) as error:
+            cls = find_class(str(path))
+        except (ImportError, ValueError) as error:
             raise UsageError(f"{key or 'The config'}: cannot import the class '{path}' ({error}).") from error
         if not (isinstance(cls, type) and issubclass(cls, declared)):
             raise UsageError(f"{key or 'The config'}: '{path}' is not a {declared.__name__}.")
-        data.pop("type", None) if issubclass(cls, Registrable) else None
+        if issubclass(cls, Registrable):
+            data.pop("type", None)
         return cls
     if issubclass(declared, Registrable) and "type" in data:
         name, known = str(data.pop("type")), declared.get_registered_names()
@@ -187,7 +169,7 @@ def key_paths(cls: type, prefix: str = "") -> list[tuple[str, type]]:
     paths = []
     for name, hint in config_fields(cls).items():
         paths.append((prefix + name, cls))
-        for option in _options(hint):
+        for option in union_options(hint):
             if isinstance(option, type) and dataclasses.is_dataclass(option):
                 paths += key_paths(option, f"{prefix}{name}.")
     return paths

@@ -12,14 +12,16 @@ from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.contamination import warn_of_overlap
+from olmo_rl.field_types import check_field_types
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import load_hf_config, load_tokenizer
 from olmo_rl.run.codec import encode
 from olmo_rl.run.launch_config import LaunchConfig
-from olmo_rl.store.files import check_format
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
+from olmo_rl.store.formats import Format
 from olmo_rl.store.rollouts import read_table
 from olmo_rl.store.settings import check_settings
+from olmo_rl.train.base_module import LearnerTrainModuleConfig
 from olmo_rl.train.diagnostics import DiagnosticsCallback
 from olmo_rl.train.eval_callback import EvalCallback
 from olmo_rl.train.export_callback import ExportCallback
@@ -27,7 +29,8 @@ from olmo_rl.train.loaders.rollouts import RolloutDataLoaderConfig
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
 from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
-FORMAT = 1
+FORMAT: Format[dict[str, Any]] = Format()
+"""A new key has a default and needs no new version. A key that moves or changes its meaning does."""
 
 
 def trainer_config(name: str = "run", steps: int = 100, save_every: int = 50) -> TrainerConfig:
@@ -45,10 +48,12 @@ def trainer_config(name: str = "run", steps: int = 100, save_every: int = 50) ->
 
 @dataclass(kw_only=True)
 class BaseRunConfig(Config, ABC):
-    format: int = FORMAT
+    format: int = FORMAT.version
     """The version of this config's layout."""
     model: ModelConfig
     """The model to train."""
+    train_module: LearnerTrainModuleConfig
+    """How it learns."""
     trainer: TrainerConfig = field(default_factory=trainer_config)
     """OLMo-core's own: the save folder, the duration, and callbacks such as `checkpointer` and `export`."""
     threads: int | None = None
@@ -58,12 +63,13 @@ class BaseRunConfig(Config, ABC):
 
     def validate(self) -> None:
         """Checks values only: it reads no file and loads no model."""
-        check_format("The config", self.format, FORMAT)
+        FORMAT.upgrade("The config", self.format, {})
+        check_field_types(self)
         self.model.validate()
         self.launch.validate()
         if self.trainer.max_duration.value < 0:
             raise UsageError("The number of steps (trainer.max_duration.value) must be 0 or more.")
-        if "://" in self.trainer.save_folder or not self.trainer.save_folder:
+        if "://" in str(self.trainer.save_folder) or not self.trainer.save_folder:
             raise UsageError(f"The save folder must be a path that all ranks share, not '{self.trainer.save_folder}'.")
         if self.threads is not None and self.threads < 1:
             raise UsageError("threads must be at least 1.")
@@ -74,7 +80,7 @@ class BaseRunConfig(Config, ABC):
 
     def fixed_settings(self) -> dict[str, Any]:
         """What a checkpoint's tensors depend on, by config key."""
-        return {"model.name": self.model.name, "model.lora": self.model.lora}
+        return {"model.lora": self.model.lora}
 
 
 @dataclass(kw_only=True)

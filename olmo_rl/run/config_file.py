@@ -10,7 +10,6 @@ from olmo_rl.data.text import read_text
 from olmo_rl.errors import UsageError
 from olmo_rl.run.codec import CLASS_KEY, decode, encode
 from olmo_rl.run.config import FORMAT, BaseRunConfig, RunConfig
-from olmo_rl.store.files import check_format
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -32,6 +31,10 @@ def config_json(config: BaseRunConfig) -> str:
 
 
 def read_config(path: Path) -> BaseRunConfig:
+    return config_from_data(read_config_data(path), path)
+
+
+def read_config_data(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         data = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, _StrictLoader)
@@ -44,8 +47,21 @@ def read_config(path: Path) -> BaseRunConfig:
         raise UsageError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(data, dict):
         raise UsageError(f"{path} must hold keys such as 'model' and 'dataset'. See `olmo-rl train tiny --dry-run`.")
-    check_format(path, data.get("format", FORMAT), FORMAT)
+    return data
+
+
+def config_from_data(data: dict[str, Any], path: Path) -> BaseRunConfig:
+    """`path` is where the data came from, for messages."""
+    data = FORMAT.upgrade(path, data.get("format", FORMAT.version), data) | {"format": FORMAT.version}
     try:
         return decode(data, BaseRunConfig if CLASS_KEY in data else RunConfig)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
+
+
+def whole_config_from_data(data: dict[str, Any], path: Path) -> BaseRunConfig:
+    """For one that a run wrote. It names all its callbacks, where a user's file only adds to the usual ones."""
+    config = config_from_data(data, path)
+    named = data.get("trainer", {}).get("callbacks", config.trainer.callbacks)
+    config.trainer.callbacks = {name: callback for name, callback in config.trainer.callbacks.items() if name in named}
+    return config

@@ -1,4 +1,4 @@
-"""Where messages go: our own warnings to standard error, and those of libraries to a run's log file or nowhere."""
+"""Where messages go: our own to standard error, and those of libraries to a run's log file or nowhere."""
 
 import contextlib
 import logging
@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from olmo_rl.notices import NOTICE
 
 # These libraries install handlers of their own when they are imported, here or in a worker process.
 _QUIET_ENVIRONMENT = {
@@ -25,29 +27,37 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-class _OwnWarnings(logging.Handler):
+class _OwnMessages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= (logging.WARNING if os.environ.get("RANK", "0") == "0" else logging.ERROR):
+        if record.levelno >= (NOTICE if os.environ.get("RANK", "0") == "0" else logging.ERROR):
+            label = "warning: " if record.levelno >= logging.WARNING else ""
             # Looked up for each message, since the live view replaces standard error.
             with contextlib.suppress(OSError):
-                print(f"warning: {printable(record.getMessage())}", file=sys.stderr, flush=True)
+                print(f"{label}{printable(record.getMessage())}", file=sys.stderr, flush=True)
 
 
-_OWN_WARNINGS = _OwnWarnings()
+class _PrintableFormatter(logging.Formatter):
+    """People read a log with `cat` and `tail`, and it quotes their data and the model's replies."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+_OWN_MESSAGES = _OwnMessages()
 
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Only our own warnings reach standard error. Enter it before importing the libraries."""
+    """Only our own notices and warnings reach standard error. Enter it before importing the libraries."""
     with _default_variables(_QUIET_ENVIRONMENT), _collecting(logging.NullHandler()):
         yield
 
 
 @contextlib.contextmanager
 def logging_to(file: Path, rank: int) -> Iterator[None]:
-    """Every library's messages go to the file. Only our own warnings reach standard error."""
+    """Every library's messages go to the file. Only our own notices and warnings reach standard error."""
     to_file = logging.FileHandler(file, encoding="utf-8", errors="replace")
-    to_file.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
+    to_file.setFormatter(_PrintableFormatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
     to_file.setLevel(logging.INFO if rank == 0 else logging.WARNING)
     with contextlib.ExitStack() as undo:
         undo.callback(_close, to_file)
@@ -87,9 +97,9 @@ def _collecting(handler: logging.Handler) -> Iterator[None]:
         undo.callback(logging.root.removeHandler, handler)
         undo.callback(logging.root.setLevel, logging.root.level)
         logging.root.setLevel(logging.INFO)  # At a higher level, OLMo-core prints some messages instead.
-        if _OWN_WARNINGS not in own.handlers:
-            own.addHandler(_OWN_WARNINGS)
-            undo.callback(own.removeHandler, _OWN_WARNINGS)
+        if _OWN_MESSAGES not in own.handlers:
+            own.addHandler(_OWN_MESSAGES)
+            undo.callback(own.removeHandler, _OWN_MESSAGES)
             logging.captureWarnings(True)
             undo.callback(logging.captureWarnings, False)
         yield

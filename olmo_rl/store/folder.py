@@ -1,26 +1,28 @@
 """Where things are in a run folder."""
 
-import itertools
 import logging
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import BaseFileLock
 
 from olmo_rl.errors import UsageError
-from olmo_rl.store.files import lock_folder
+from olmo_rl.store.files import lock_folder, move_aside, write_atomically
+from olmo_rl.store.metrics import read_metrics
 
 log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.parquet"
-_CHECKPOINT_PART = re.compile(r"train|model_and_optim|ledger\.parquet|model\.json|tmp\w+|\..*")
+_CHECKPOINT_PART = re.compile(r"train|model_and_optim|\w+\.(parquet|json|jinja)|tmp\w+|\..*")
 
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.config = self.path / "config.json"
+        self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.log = self.path / "train.log"
 
@@ -56,34 +58,59 @@ class RunFolder:
     def lock(self) -> BaseFileLock:
         return lock_folder(self.path, "run", "--save-folder")
 
-    def roll_back(self, step: int) -> None:
-        """Removes what a run wrote after the checkpoint of `step`, and checkpoints that it did not finish."""
+    def records_by_step(self) -> list[tuple[int, Path]]:
+        """The rollouts, witness records, evaluations and exports, each with its step."""
+        records = []
+        for name in ("rollouts", "witness", "eval", "hf"):
+            records += _by_step(self.path / name)
+        return records
+
+    def roll_back(self, step: int, also: Sequence[Path] = ()) -> None:
+        """Moves aside what a run wrote after the checkpoint of `step`, so that it can take those steps again."""
         whole = self.checkpoint_steps()
         if whole and whole[-1] > step:
             raise UsageError(
                 f"{self.path} holds a checkpoint of step {whole[-1]}, but this run starts at step {step} and would "
                 "overwrite its records. Let it load the checkpoint, or choose another --save-folder."
             )
+        in_the_way = [path for at, path in self.records_by_step() if at > step]
+        in_the_way += [path for path in also if path.exists()]
         for at, path in _by_step(self.path):
-            is_unfinished = at not in whole or path.name.endswith("-tmp")
-            if is_unfinished and path.is_dir() and all(_CHECKPOINT_PART.fullmatch(p.name) for p in path.iterdir()):
-                shutil.rmtree(path)
-        folders = ("rollouts", "witness", "eval", "hf")
-        later = [path for name in folders for at, path in _by_step(self.path / name) if at > step]
-        if not whole:
-            self._set_aside(later + [self.metrics] * (self.metrics.exists() and self.metrics.stat().st_size > 0))
+            if not _holds_only_checkpoint_parts(path):
+                continue  # It is the user's.
+            if path.name.endswith("-tmp"):
+                shutil.rmtree(path)  # Our own draft of a save that was cut short.
+            elif at not in whole and any(path.iterdir()):
+                in_the_way.append(path)  # It may be a whole one, copied without its hidden files.
+        has_later_metrics = any(row["step"] > step for row in read_metrics(self.metrics))
+        if not whole and self.metrics.exists() and self.metrics.stat().st_size:
+            in_the_way.append(self.metrics)
+            has_later_metrics = False
+        if not in_the_way and not has_later_metrics:
             return
-        for path in later:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def _set_aside(self, paths: list[Path]) -> None:
-        """With no checkpoint beside them, these may be a finished run's only results, or not ours at all."""
-        if paths:
-            aside = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
-            for path in paths:
-                (target := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
-                path.rename(target)
-            log.warning(f"With no checkpoint to resume, the run starts anew. Earlier records are now in {aside}.")
+        aside = move_aside(in_the_way, self.path)
+        if has_later_metrics:
+            write_atomically(aside / self.metrics.name, self.metrics.read_bytes())
+        if whole:
+            log.warning(f"The run goes on from its checkpoint of step {step}. {_describe(in_the_way, aside)}")
+        else:
+            log.warning(f"With no whole checkpoint to resume, the run starts anew. {_describe(in_the_way, aside)}")
+
+
+def _holds_only_checkpoint_parts(path: Path) -> bool:
+    return path.is_dir() and all(_CHECKPOINT_PART.fullmatch(part.name) for part in path.iterdir())
+
+
+def _describe(moved: list[Path], aside: Path) -> str:
+    notable = []
+    for path in sorted(moved):
+        if path.parent == aside.parent and path.name.startswith("step"):
+            notable.append(f"{path.name} (a checkpoint with no .metadata.json)")
+        elif path.parent.name == "hf":
+            notable.append(f"the model hf/{path.name}")
+    among_them = f", among them {', '.join(notable)}" if notable else ""
+    return f"The records that were in its way are now in {aside}{among_them}."
 
 
 def find_checkpoint(path: Path) -> Path | None:

@@ -4,21 +4,21 @@ import json
 from pathlib import Path
 from typing import Any
 
-from olmo_rl.store.files import check_format, read_json, write_atomically
+from olmo_rl.store.files import read_json, write_atomically
+from olmo_rl.store.formats import Format
 
-FORMAT = 1
+FORMAT: Format[dict[str, Any]] = Format()
 _NAME = "model.json"
 
 
 def write_model_record(checkpoint: Path, model: dict[str, Any], precision: str) -> None:
-    record = {"format": FORMAT, "model": model, "precision": precision}
+    record = {"format": FORMAT.version, "model": model, "precision": precision}
     write_atomically(checkpoint / _NAME, json.dumps(record).encode())
 
 
 def read_model_record(checkpoint: Path) -> dict[str, Any]:
     record = read_json(checkpoint / _NAME)
-    check_format(checkpoint / _NAME, record.get("format"), FORMAT)
-    return record["model"]
+    return FORMAT.upgrade(checkpoint / _NAME, record.get("format"), record)["model"]
 
 
 def recorded_precision(checkpoint: Path) -> str | None:

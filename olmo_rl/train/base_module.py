@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch.distributed as dist
-from olmo_core.distributed.checkpoint import load_state_dict, save_state_dict
+from olmo_core.distributed.checkpoint import get_checkpoint_metadata, load_state_dict, save_state_dict
 from olmo_core.optim import AdamWConfig, OptimConfig, Scheduler
 from olmo_core.train import Trainer
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
@@ -23,10 +23,12 @@ from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.store.files import write_error
+from olmo_rl.store.integrity import write_checksums
 from olmo_rl.store.model_record import recorded_precision, write_model_record
-from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback, set_trainer_options
+from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
 from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
+from olmo_rl.train.lifecycle.trainer_options import set_trainer_options
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ class LearnerTrainModule(TrainModule):
 
     def on_attach(self) -> None:
         self._attached = self.trainer
-        set_trainer_options(self.trainer)
+        set_trainer_options(self.trainer, self.control)
         self.trainer.add_callback("olmo_rl_keepalive", KeepaliveCallback())
         self.trainer.add_callback("olmo_rl_bookkeeping", self.bookkeeping)
         self.trainer.add_callback("olmo_rl_run_folder", self._run_folder)
@@ -134,6 +136,7 @@ class LearnerTrainModule(TrainModule):
 
     def save_state_dict_direct(self, folder: Path, *, process_group: Any, thread_count: int | None, **_: Any) -> None:
         """The checkpointer's hook. `folder` lies in the unfinished checkpoint, which appears whole or not at all."""
+        self.watchdog.mark("saving a checkpoint")
         try:
             save_state_dict(folder, self.state_dict(), process_group=process_group, thread_count=thread_count)
         except CheckpointException as error:
@@ -142,24 +145,39 @@ class LearnerTrainModule(TrainModule):
                 raise write_error(folder, OSError(int(cause[1]), cause[2])) from error
             raise
         if self.control.rank == 0:
-            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config), self._precision)
+            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config), self.precision)
+        write_checksums(Path(folder).parent, self.control)
 
     def load_state_dict_direct(
         self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any
     ) -> None:
         state = self.state_dict(optim=load_optim_state)
         check_saved_shapes(Path(folder).parent, state["model"])
+        self._keep_to_what_is_saved(state, folder)
         load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
         self.load_state_dict(state)
-        saved = recorded_precision(Path(folder).parent) or self._precision
-        if saved != self._precision and self.model_config.lora is None and self.control.rank == 0:
+        saved = recorded_precision(Path(folder).parent) or self.precision
+        if saved != self.precision and self.model_config.lora is None and self.control.rank == 0:
             log.warning(
-                f"The checkpoint was trained in {saved}, and this run computes in {self._precision}, which changes "
+                f"The checkpoint was trained in {saved}, and this run computes in {self.precision}, which changes "
                 f"what the model says. To go on as before, set train_module.precision={saved}."
             )
 
+    def _keep_to_what_is_saved(self, state: dict[str, Any], folder: str) -> None:
+        """A run that starts from another's checkpoint may have a reference or an optimizer that the other had not."""
+        saved = get_checkpoint_metadata(folder).state_dict_metadata
+        if not any(key.startswith("reference.") for key in saved):
+            state.pop("reference", None)
+        for name, tensors in state.get("optim", {}).get("state", {}).items():
+            if any(f"optim.state.{name}.{key}" not in saved for key in tensors):
+                raise UsageError(
+                    f"{Path(folder).parent} holds no state for this optimizer. Set train_module.optim.type as it "
+                    "was there, or start from the weights alone, without trainer.load_optim_state."
+                )
+
     @property
-    def _precision(self) -> str:
+    def precision(self) -> str:
+        """That which the learner computes in, by name."""
         return str(self.learner.policy.dtype).removeprefix("torch.")
 
     @property

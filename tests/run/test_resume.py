@@ -222,7 +222,9 @@ def test_running_a_finished_run_again_keeps_its_config_and_evaluations(tmp_path)
     run = tmp_path / "run"
     train_tiny(run, "--steps=2", *EVAL).succeed()
     config = (run / "config.json").read_text()
-    train_tiny(run, "--steps=2", *EVAL, "--eval.samples=2", "--train_module.optim.lr=1").succeed()
+    train_tiny(run, "--steps=2", *EVAL, "--save-every=7").succeed()
+    job = train_tiny(run, "--steps=2", *EVAL, "--eval.samples=2", "--train_module.optim.lr=1")
+    assert job.wait() == [2] and "train_module.optim.lr: 0.01 -> 1.0" in job.output() and "eval.samples" in job.output()
     assert (run / "config.json").read_text() == config
 
 

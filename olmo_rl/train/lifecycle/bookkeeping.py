@@ -6,25 +6,19 @@ import signal
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
 import torch
-from olmo_core.io import is_url
-from olmo_core.train import Duration, DurationUnit, ReduceType, StepSkipRange, Trainer
+from olmo_core.train import ReduceType, StepSkipRange
 from olmo_core.train.callbacks import (
     Callback,
     CheckpointerCallback,
-    GarbageCollectorCallback,
-    GPUMemoryMonitorCallback,
-    WandBCallback,
 )
 
 from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.distributed.watchdog import Watchdog, tell_torchrun
-from olmo_rl.errors import RunError, UsageError
-from olmo_rl.store.folder import RunFolder, find_checkpoint
+from olmo_rl.errors import RunError
 from olmo_rl.train import _upstream
 
 log = logging.getLogger(__name__)
@@ -35,44 +29,6 @@ _REDUCERS: dict[ReduceType, Callable[[list[float]], float]] = {
     ReduceType.max: max,
     ReduceType.l2_norm: lambda values: math.hypot(*values),
 }
-
-
-def check_load_path(load_path: str, save_folder: str) -> None:
-    """The Trainer would go on from the base model, with a warning that is easily missed."""
-    if find_checkpoint(Path(load_path)) is None and not RunFolder(save_folder).checkpoint_steps():
-        raise UsageError(f"trainer.load_path is {load_path}, which is no checkpoint and holds none.")
-
-
-def set_trainer_options(trainer: Trainer) -> None:
-    def require(owner: object, name: str, value: object, reason: str) -> None:
-        if (before := getattr(owner, name)) != value:
-            log.info(f"Set {type(owner).__name__}.{name} from {before} to {value}: {reason}.")
-            setattr(owner, name, value)
-
-    if is_url(trainer.save_folder):
-        raise UsageError(f"trainer.save_folder is a URL ({trainer.save_folder}). Use a folder that all ranks share.")
-    for callback in trainer.callbacks.values():
-        if isinstance(callback, CheckpointerCallback):
-            require(callback, "save_async", False, "its thread records metrics at different times on each rank")
-            require(callback, "pre_train_checkpoint", False, "the model's own folder already holds those weights")
-        elif isinstance(callback, GarbageCollectorCallback):
-            require(callback, "enabled", False, "it turns off the collector that frees finished rollouts")
-        elif isinstance(callback, GPUMemoryMonitorCallback) and trainer.device.type != "cuda":
-            raise UsageError("GPUMemoryMonitorCallback needs a GPU. Remove it from trainer.callbacks.")
-        elif isinstance(callback, WandBCallback) and callback.cancel_check_interval is None:
-            require(callback, "cancel_check_interval", 25, "each check is a request to W&B")
-    require(trainer, "async_bookkeeping", False, "collectives on a second thread fall out of step")
-    require(trainer, "cancel_check_interval", 1, "a preempted job has seconds to save")
-    require(trainer, "metrics_collect_interval", 1, "a step's metrics belong in its checkpoint's past")
-    if trainer.load_path is not None:
-        check_load_path(str(trainer.load_path), trainer.save_folder)
-        require(trainer, "load_trainer_state", False, "a new save folder is a new run, from step 0")
-        require(trainer, "load_optim_state", False, "the new run may have another optimizer or reference")
-    duration = trainer.max_duration
-    if duration.unit == DurationUnit.epochs and (steps := trainer.data_loader.total_batches) is not None:
-        require(trainer, "max_duration", Duration.steps(duration.value * steps), "the loader may never end an epoch")
-    if trainer.max_duration.unit != DurationUnit.steps:
-        raise UsageError("trainer.max_duration must be in steps or epochs: batches have no fixed number of tokens.")
 
 
 def reduce_by_name(by_rank: list[_upstream.Recorded], own_rank: int) -> dict[int, dict[str, float]]:

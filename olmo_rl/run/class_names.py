@@ -1,0 +1,39 @@
+"""How a config file names a class or a function, so that the name outlives a move of one of our modules."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import olmo_rl
+from olmo_rl.data.imports import file_module_name, is_import_path, load_object
+
+
+def class_name(cls: type) -> str:
+    """Our own classes go by their public names, and one from a `file.py:Name` by that file."""
+    if cls.__name__ in olmo_rl.__all__ and getattr(olmo_rl, cls.__name__) is cls:
+        return f"olmo_rl.{cls.__name__}"
+    if file := _file_loaded_by_path(cls.__module__):
+        return f"{file}:{cls.__qualname__}"
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def function_name(function: Any) -> str:
+    """A FUNCTION for a callable that a script put into a config. It has no address, so a resume sees no change."""
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{_file_loaded_by_path(named.__module__) or named.__module__}:{named.__qualname__}"
+
+
+def _file_loaded_by_path(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file if file is not None and module == file_module_name(Path(file)) else None
+
+
+def find_class(name: str) -> Any:
+    """What `module.Name`, `module:Name` or `file.py:Name` stands for."""
+    if is_import_path(name):
+        return load_object(name)
+    module, _, short_name = name.rpartition(".")
+    # Release 0.1.0 wrote the module that defined each of our classes, and some of those have moved.
+    if module.startswith("olmo_rl.") and short_name in olmo_rl.__all__:
+        return getattr(olmo_rl, short_name)
+    return load_object(f"{module}:{short_name}")
