@@ -153,7 +153,12 @@ class Visit:
     mass: float
     """The sum of the absolute gradients of its log-probs."""
     checksum: int
+    """Of the positions that carry a loss, and the tokens that they predict."""
     rank: int
+    context_checksum: int | None = None
+    """Of the tokens that the model read, and their positions. Records of format 1 have none."""
+    held_back: int | None = None
+    """How many tokens with an advantage the loss clipped or masked. Records of format 1 do not say."""
 
 
 class Weights(Protocol):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 
+from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 
 EXAMPLE = "olmo-rl audit runs/tiny"
@@ -18,7 +19,8 @@ def run(args: argparse.Namespace) -> int:
     from olmo_rl.store.metrics import read_metrics
 
     folder = RunFolder.existing(args.run)
-    if any("scores" not in row for row in read_metrics(folder.metrics)[:1]):
+    rows = read_metrics(folder.metrics)
+    if rows and not folder.rollout_steps() and not any(metric_names.REWARD in row for row in rows):
         raise UsageError(f"{args.run} did not sample rollouts, so there is nothing to audit.")
     verdict = audit(folder)
     with contextlib.suppress(BrokenPipeError):  # The status is the verdict, whatever became of the output.

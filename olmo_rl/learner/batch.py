@@ -10,32 +10,43 @@ import numpy as np
 import torch
 
 from olmo_rl.errors import UsageError
+from olmo_rl.nn.packing import Targets, target_index
 from olmo_rl.types import Datum
 
 
 @dataclass
 class Batch:
-    """Parallel lists, in the caller's order."""
+    """Sequences to run, as parallel lists: a caller's whole data, or one rank's share of a step."""
 
     sequences: list[np.ndarray] = field(default_factory=list)
-    first_targets: list[int] = field(default_factory=list)
+    targets: list[Targets] = field(default_factory=list)
     inputs: list[dict[str, np.ndarray]] = field(default_factory=list)
-    """Each datum's `loss_fn_inputs`, from its first target on."""
+    """Each sequence's `loss_fn_inputs`, with a value for each of its targets."""
     ids: list[str | None] = field(default_factory=list)
+    packs: list[list[int]] | None = None
+    """In a rank's share, the members of each of its passes. None if the batch is whole, and yet to be divided."""
 
     def name(self, index: int) -> str:
         return self.ids[index] or f"#{index}"
 
+    def set_input(self, name: str, values: Mapping[int, np.ndarray]) -> None:
+        """Gives each sequence one more of the loss's inputs."""
+        for index, per_target in values.items():
+            self.inputs[index][name] = per_target
+
     def fingerprint(self) -> int:
         """Tells whether two ranks hold the same sequences."""
-        checksum = zlib.crc32(np.array([self.first_targets, [len(tokens) for tokens in self.sequences]]).tobytes())
-        for tokens in self.sequences:
+        checksum = 0
+        for tokens, targets in zip(self.sequences, self.targets, strict=True):
+            checksum = zlib.crc32(np.append(targets, len(tokens)).tobytes(), checksum)
             checksum = zlib.crc32(tokens.tobytes(), checksum)
         return checksum
 
     def spread(self, index: int, values: np.ndarray) -> torch.Tensor:
-        """A datum's values at its targets, as a tensor as long as its input."""
-        return torch.from_numpy(np.concatenate([np.zeros(self.first_targets[index], np.float32), values]))
+        """A sequence's values at its targets, as a tensor as long as its input."""
+        spread = np.zeros(len(self.sequences[index]), np.float32)
+        spread[target_index(self.targets[index])] = values
+        return torch.from_numpy(spread)
 
 
 def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | None) -> Batch:
@@ -66,7 +77,7 @@ def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | No
             label = f" ('{datum.id}')" if isinstance(datum, Datum) and datum.id else ""
             raise UsageError(f"Datum {index}{label}: {error}.") from None
         batch.sequences.append(tokens)
-        batch.first_targets.append(int(first))
+        batch.targets.append(int(first))
         batch.inputs.append(inputs)
         batch.ids.append(datum.id)
     return batch

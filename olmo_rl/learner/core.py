@@ -13,14 +13,13 @@ from olmo_core.distributed import checkpoint
 from torch import Tensor
 
 from olmo_rl.errors import UsageError
-from olmo_rl.learner.batch import Batch
+from olmo_rl.learner.accumulator import GradientAccumulator
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.export import check_saved_shapes, export_model
 from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
 from olmo_rl.learner.parallel import Ranks
-from olmo_rl.learner.sharded import Pass, ShardedModel, copy_into
+from olmo_rl.learner.sharded import ShardedModel, copy_into
 from olmo_rl.learner.weights import MergedWeights, whole
-from olmo_rl.learner.witness import Witness
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
@@ -73,7 +72,7 @@ class Learner:
         self.packing = Packing(config.pack_tokens, 1 if config.deterministic else None, config.shared_prefix)
         self.optim = build_optimizer(config.optim, self.model)
         self._trained = {name: value for name, value in self.policy.parameters.items() if value.requires_grad}
-        self._witness = Witness(self.ranks.dp_rank)
+        self.accumulator = GradientAccumulator(self.policy, self.packing, witnessed=config.witness)
         self.version = 0
         """Counts the changes to the weights since this learner was built."""
         self.zero_grads()
@@ -93,27 +92,13 @@ class Learner:
         """Adds the gradient of the loss, summed over all targets, to that of earlier calls."""
         token_loss, needs = resolve_loss(loss_fn, loss_fn_config)
         batch = self.policy.read(data, temperature, needs)
-        logprobs: dict[int, np.ndarray] = {}
-        losses: dict[int, float] = {}
-        metrics: Counter[str] = Counter()
-        for work in self.policy.passes(batch, self.packing):
-            output = self.policy.run(work, temperature)
-            terms, extras = output.values * 0, {}  # type: tuple[Tensor, dict[str, Tensor]]
-            if work.members:
-                terms, extras = token_loss(output.values, output.entropy, work.inputs)
-                if terms.shape != output.values.shape:
-                    raise UsageError("A token loss must return one value for each log-prob: the learner sums them.")
-            self._backward(batch, work, output.values, terms)
-            logprobs |= work.split(output.values)
-            losses |= {index: float(part.sum(dtype=np.float64)) for index, part in work.split(terms).items()}
-            metrics.update({name: float(values.detach().double().sum()) for name, values in extras.items()})
-
+        own = self.accumulator.add(batch, token_loss, temperature)
         parts, totals = [0.0] * len(data), Counter[str]()
-        for rank_losses, rank_metrics in self.ranks.gather((losses, metrics)):
+        for rank_losses, rank_metrics in self.ranks.gather((own.losses, own.metrics)):
             totals.update(rank_metrics)
             for index, loss in rank_losses.items():
                 parts[index] += loss
-        return LossResult(sum(parts, 0.0), self.policy.collect(batch, logprobs), parts, dict(totals))
+        return LossResult(sum(parts, 0.0), self.policy.collect(batch, own.logprobs), parts, dict(totals))
 
     def forward_backward_custom(
         self, data: Sequence[Datum], loss_fn: CustomLoss, *, temperature: float = 1.0
@@ -140,23 +125,14 @@ class Learner:
         except Exception:
             self.policy.reshard()
             raise
-        self._finite &= bool(loss.isfinite())
+        self.accumulator.is_finite &= bool(loss.isfinite())
         for work in reversed(passes):
             if work is not passes[-1]:
                 values = self.policy.run(work, temperature).values
-            slope = torch.cat([slopes[i][batch.first_targets[i] :] for i in work.members] or [torch.zeros(1)])
-            self._backward(batch, work, values, values * slope.to(self.device))
+            slope = torch.cat([slopes[i][data[i].first_target :] for i in work.members] or [torch.zeros(1)])
+            self.accumulator.backward(batch, work, values, values * slope.to(self.device))
         numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
         return LossResult(loss.item(), [tensor.detach() for tensor in logprobs], [], numbers)
-
-    def _backward(self, batch: Batch, work: Pass, logprobs: Tensor, terms: Tensor) -> None:
-        if self.config.witness:
-            self._witness.watch(logprobs, work, batch)
-        logprobs.retain_grad()
-        terms.sum().backward()
-        slopes = terms if logprobs.grad is None else logprobs.grad
-        for index, finite in work.split(terms.isfinite() & slopes.isfinite()).items():
-            self._samples[batch.name(index)] = bool(finite.all()) and self._samples.get(batch.name(index), True)
 
     def optim_step(self, **settings: Any) -> StepResult:
         """Applies the accumulated gradient, if there is one, and clears it.
@@ -167,11 +143,9 @@ class Learner:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         self.ranks.sum_replicated(gradients)
         norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
-        reports = self.ranks.gather((self._finite and math.isfinite(norm), self._samples, self._witness.take()))
-        samples = [entry for _, rank_samples, _ in reports for entry in rank_samples.items()]
-        culprits = sorted({name for name, finite in samples if not finite})
-        if culprits or not all(finite for finite, _, _ in reports):
-            result = StepResult(norm, True, culprits or sorted(dict(samples)), [])
+        report = self.accumulator.report(math.isfinite(norm))
+        if not report.is_finite:
+            result = StepResult(norm, True, report.culprits, [])
         else:
             if self.config.max_grad_norm is not None and norm > self.config.max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(
@@ -179,17 +153,14 @@ class Learner:
                 )
             self.optim.step()
             self.version += 1
-            result = StepResult(norm, False, [], [visit for _, _, visits in reports for visit in visits])
+            result = StepResult(norm, False, [], report.visits)
         self.zero_grads()
         return result
 
     def zero_grads(self) -> None:
         """Forgets everything since the last optimizer step: the gradient, and the witness's record of it."""
         self.optim.zero_grad()
-        self._witness.take()
-        self._finite = True
-        self._samples: dict[str, bool] = {}
-        """Whether the loss and the gradient of each sample that this rank trained on were finite."""
+        self.accumulator.clear()
 
     def weights(self) -> Weights:
         """The current weights, adapters merged, fit for `ModelConfig.engine_config()`."""

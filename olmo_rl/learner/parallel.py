@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from olmo_core.utils import get_default_device
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
+from olmo_rl.distributed import messages
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.nn.transformer import PackedTransformer
@@ -101,9 +102,7 @@ class Ranks:
                 work.wait()
 
     def gather(self, value: T, *, everyone: bool = False) -> list[T]:
-        """The value of each data-parallel rank, or with `everyone` of their tensor-parallel copies too."""
+        """The plain value of each data-parallel rank, or with `everyone` of their tensor-parallel copies too."""
         if self.dp_group is None:
             return [value]
-        values: list[Any] = [None] * (get_world_size() if everyone else self.dp_size)
-        dist.all_gather_object(values, value, group=None if everyone else self.dp_group)
-        return values
+        return messages.all_gather(value, None if everyone else self.dp_group, self.device)

@@ -1,15 +1,18 @@
 """The reference policy of a KL term. A run whose KL weight is 0 builds none."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from olmo_core.config import Config
 from torch import Tensor
 
 from olmo_rl.errors import UsageError
+from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.sharded import ShardedModel, copy_into
 from olmo_rl.nn.lora import adapters_off
 from olmo_rl.nn.packing import Packing
@@ -66,6 +69,16 @@ class Reference:
         """As `Learner.forward`."""
         with nullcontext() if self._copy else adapters_off(self._model.module):
             return self._model.forward(data, self._packing, temperature)
+
+    def logprobs(self, share: Batch, temperature: float) -> dict[int, np.ndarray]:
+        """The log-probs at the targets of one rank's share of a step."""
+        if self.config.pack_tokens is not None or self.config.pack_sequences is not None:
+            (packs,) = self._packing.plan(share.sequences, 1, self._model.module.d_model)
+            # Sharded weights are gathered in every pass, so all ranks must make as many.
+            passes = max(self._model.ranks.gather(len(packs)))
+            share = dataclasses.replace(share, packs=packs + [[] for _ in range(passes - len(packs))])
+        with nullcontext() if self._copy else adapters_off(self._model.module):
+            return self._model.logprobs(share, self._packing, temperature)
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:

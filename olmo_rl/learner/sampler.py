@@ -11,7 +11,7 @@ from olmo_core.distributed.utils import get_rank, get_world_size
 
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.protocol import Request, Sampling
-from olmo_rl.errors import UsageError
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.nn.hub import model_folder, stop_tokens
 from olmo_rl.types import Completion
@@ -68,12 +68,23 @@ class Sampler:
             self._version = self._learner.version
 
         ranks = get_world_size()
-        shares = self._learner.ranks.gather(_run(self._generate(requests[get_rank() :: ranks])), everyone=True)
-        results = [shares[index % ranks][index // ranks] for index in range(len(requests))]
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results
+        shares = self._exchange(_run(self._generate(requests[get_rank() :: ranks])))
+        return [shares[index % ranks][index // ranks] for index in range(len(requests))]
+
+    def _exchange(self, own: list[Any]) -> list[list[tuple[Completion, ...]]]:
+        """Every rank's groups of completions. If any rank has an error in place of a group, all ranks raise."""
+        errors = [result for result in own if isinstance(result, BaseException)]
+        described = [(isinstance(error, UsageError), str(error)) for error in errors]
+        for rank_errors in self._learner.ranks.gather(described, everyone=True):
+            if errors:
+                raise errors[0]
+            for is_usage_error, text in rank_errors:
+                raise UsageError(text) if is_usage_error else RunError(text)
+        fields = [[(tuple(c.tokens), tuple(c.logprobs), tuple(c.versions), c.finish) for c in group] for group in own]
+        shares = []
+        for share in self._learner.ranks.gather(fields, everyone=True):
+            shares.append([tuple(Completion(*values) for values in group) for group in share])
+        return shares
 
     async def _generate(self, requests: list[Request]) -> list[Any]:
         """Errors are returned, so that every rank raises them."""

@@ -33,7 +33,7 @@ class Pass:
     """Indices into the batch. With none, this is a pass of no weight that only joins the others' collectives."""
     pack: Pack
     inputs: dict[str, Tensor]
-    """`loss_fn_inputs`, flat over the pack's targets."""
+    """`loss_fn_inputs`, flat over the pack's targets, and `sequence_ids`, which number its members from 0."""
 
     def split(self, values: Tensor) -> dict[int, np.ndarray]:
         """Per-target values by member."""
@@ -111,16 +111,21 @@ class ShardedModel:
     def passes(self, batch: Batch, packing: Packing) -> Iterator[Pass]:
         """This rank's share of the batch, in as many passes as every other rank has."""
         ranks = self.ranks
-        for members in packing.plan(batch.sequences, ranks.dp_size, self.module.d_model)[ranks.dp_rank]:
+        packs = batch.packs
+        if packs is None:
+            packs = packing.plan(batch.sequences, ranks.dp_size, self.module.d_model)[ranks.dp_rank]
+        for members in packs:
             nothing = np.zeros(1, np.int64)
             pack = Pack(
                 [batch.sequences[index] for index in members] or [nothing],
-                [batch.first_targets[index] for index in members] or [0],
+                [batch.targets[index] for index in members] or [0],
                 share=packing.share,
                 multiple_of=ranks.config.tp_degree,
             )
             rows = [batch.inputs[index] for index in members] or [{"target_tokens": nothing}]
             inputs = {key: torch.from_numpy(np.concatenate([row[key] for row in rows])) for key in rows[0]}
+            inputs["target_tokens"] = inputs["target_tokens"].long()
+            inputs.setdefault("sequence_ids", torch.from_numpy(np.repeat(range(len(rows)), pack.target_counts)))
             yield Pass(members, pack, {key: values.to(ranks.device) for key, values in inputs.items()})
 
     def run(self, work: Pass, temperature: float) -> HeadOutput:
@@ -130,15 +135,19 @@ class ShardedModel:
             tokens = work.pack.tokens.to(device)[None]
             return self.module(tokens, pack=work.pack, targets=work.inputs["target_tokens"], temperature=temperature)
 
-    @torch.no_grad()
     def forward(self, data: Sequence[Datum], packing: Packing, temperature: float) -> list[Tensor]:
         """Each datum's log-probs, on every rank."""
         batch = self.read(data, temperature)
+        return self.collect(batch, self.logprobs(batch, packing, temperature))
+
+    @torch.no_grad()
+    def logprobs(self, batch: Batch, packing: Packing, temperature: float) -> dict[int, np.ndarray]:
+        """The log-probs at the targets of this rank's sequences, by their index in the batch."""
         found: dict[int, np.ndarray] = {}
         for work in self.passes(batch, packing):
             found |= work.split(self.run(work, temperature).values)
         self.reshard()
-        return self.collect(batch, found)
+        return found
 
     def collect(self, batch: Batch, found: Mapping[int, np.ndarray]) -> list[Tensor]:
         """Every rank's per-target values, in the caller's order and as long as the inputs."""

@@ -1,11 +1,13 @@
 """The record of what was trained on, taken from the backward pass and not from the plan."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.sharded import Pass
-from olmo_rl.store.checksum import target_checksum
+from olmo_rl.nn.packing import Pack
+from olmo_rl.store.checksum import token_checksum
 from olmo_rl.types import Visit
 
 
@@ -16,19 +18,33 @@ class Witness:
         self._rank = rank
         self._visits: list[Visit] = []
 
-    def watch(self, logprobs: Tensor, work: Pass, batch: Batch) -> None:
-        """Records a visit to each sample in the pass, if and whenever a gradient reaches its log-probs."""
+    def watch(self, logprobs: Tensor, work: Pass, batch: Batch, held_back: Tensor | None = None) -> None:
+        """Records a visit to each sample in the pass, if and whenever the backward pass reaches its log-probs.
 
-        def record(gradient: Tensor) -> None:
-            # The positions and targets are read back from the tensors that the model was given.
+        `held_back` marks the tokens that the loss says it clipped or masked.
+        """
+        marks = work.split(torch.zeros_like(logprobs) if held_back is None else held_back)
+
+        def record(gradient: Tensor | None) -> None:
+            # A loss of the entropy alone has no slope in the log-probs.
+            masses = work.split(torch.zeros_like(logprobs) if gradient is None else gradient.abs())
+            # Positions and tokens are read back from the tensors that the model was given.
             bounds = np.cumsum(work.pack.target_counts)[:-1]
-            positions = np.split(work.pack.positions[work.pack.target_rows].numpy(), bounds)
-            targets = np.split(work.inputs["target_tokens"].cpu().numpy(), bounds)
-            masses = np.split(gradient.abs().cpu().numpy(), bounds)
-            for index, where, ids, mass in zip(work.members, positions, targets, masses, strict=False):
-                if (sample := batch.ids[index]) is not None:
-                    total = float(mass.sum(dtype=np.float64))
-                    self._visits.append(Visit(sample, len(mass), total, target_checksum(where, ids), self._rank))
+            target_rows = np.split(work.pack.target_rows.numpy(), bounds)
+            target_tokens = np.split(work.inputs["target_tokens"].cpu().numpy(), bounds)
+            for index, rows, tokens in zip(work.members, target_rows, target_tokens, strict=False):
+                if (sample := batch.ids[index]) is None:
+                    continue
+                visit = Visit(
+                    sample,
+                    tokens=len(rows),
+                    mass=float(masses[index].sum(dtype=np.float64)),
+                    checksum=token_checksum(work.pack.positions.numpy()[rows], tokens),
+                    rank=self._rank,
+                    context_checksum=_context_checksum(work.pack, rows[-1]),
+                    held_back=int(np.count_nonzero(marks[index])),
+                )
+                self._visits.append(visit)
 
         logprobs.register_hook(record)
 
@@ -36,3 +52,9 @@ class Witness:
         """Hands the record over, and starts a new one."""
         visits, self._visits = self._visits, []
         return visits
+
+
+def _context_checksum(pack: Pack, row: int) -> int:
+    """Of all that the row may attend to, by the pack's own mask: a wrongly shared prefix changes it too."""
+    visible = np.flatnonzero(pack.reach.numpy()[: row + 1] > row)
+    return token_checksum(pack.positions.numpy()[visible], pack.tokens.numpy()[visible])

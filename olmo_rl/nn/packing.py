@@ -14,6 +14,13 @@ import torch
 MAX_REUSE = 16
 """A pack's sequences add up to at most this many token budgets, since flash attention copies keys for each of them."""
 
+Targets = int | np.ndarray
+"""The positions of a sequence that predict a target: all from this one on, or exactly these."""
+
+
+def target_index(targets: Targets) -> slice | np.ndarray:
+    return targets if isinstance(targets, np.ndarray) else slice(targets, None)
+
 
 class Pack:
     """The rows of one forward pass. Row i attends to the rows j with `j <= i < reach[j]`.
@@ -24,7 +31,7 @@ class Pack:
     def __init__(
         self,
         sequences: Sequence[np.ndarray],
-        first_targets: Sequence[int],
+        targets: Sequence[Targets],
         *,
         share: bool = True,
         multiple_of: int = 1,
@@ -37,7 +44,7 @@ class Pack:
             ends.append(ends[-1] + len(sequence) - shared)
             own = np.arange(ends[-2], ends[-1])
             paths.append(np.concatenate([paths[-1][:shared], own]) if shared else own)
-        target_rows = [path[first:] for path, first in zip(paths, first_targets, strict=True)]
+        target_rows = [path[target_index(where)] for path, where in zip(paths, targets, strict=True)]
         if padding := -ends[-1] % multiple_of:
             sequences = [*sequences, np.zeros(padding, np.int64)]
             paths.append(ends[-1] + np.arange(padding))

@@ -13,10 +13,13 @@ from olmo_rl.errors import UsageError, suggest
 Inputs = Mapping[str, Tensor]
 Terms = tuple[Tensor, dict[str, Tensor]]
 TokenLoss = Callable[[Tensor, Tensor, Inputs], Terms]
-"""From (log-probs, detached entropies, `loss_fn_inputs`) to a loss and metrics, all flat over a pack's targets.
+"""From (log-probs, entropies, `loss_fn_inputs`) to a loss and metrics, all flat over a pack's targets.
 
-A token's loss must depend on that token alone, since samples share packs. All inputs but the targets are float32.
+Samples share packs, so a token's loss may depend only on its own sequence, which `inputs["sequence_ids"]` tells. Those
+and the targets are integers, and the other inputs float32.
 """
+CLIPPED = "clipped"
+"""The metric by which a policy's loss marks the tokens that it clipped."""
 
 
 def cross_entropy(logprobs: Tensor, entropy: Tensor, inputs: Inputs) -> Terms:

@@ -75,6 +75,8 @@ class StepRollouts:
     pending: tuple[int, ...]
     temperature: float
     max_staleness: int
+    max_tokens: int | None = None
+    """The limit on an episode's sampled tokens. Files of format 1 do not say."""
 
 
 @dataclass(frozen=True)

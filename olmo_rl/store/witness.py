@@ -4,16 +4,17 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from olmo_rl.store.files import check_format, read_json, write_atomically
+from olmo_rl.store.files import damaged, read_json, write_atomically
+from olmo_rl.store.formats import Format
 from olmo_rl.types import Visit
 
-FORMAT = 1
 ZERO_ADVANTAGE = "zero advantage"
 
 
 @dataclass
-class Testimony:
+class WitnessRecord:
     """One step's record. Only `visits` comes from the backward pass; the audit checks the rest against the rollouts."""
 
     epochs: int
@@ -28,14 +29,33 @@ class Testimony:
     culprits: list[str] = field(default_factory=list)
     """The samples that made those updates non-finite."""
     visits: list[Visit] = field(default_factory=list)
+    """An episode whose history was rewritten has one for each of its contexts, in each epoch."""
+    advantaged_tokens: dict[str, int] | None = None
+    """How many tokens of each sample had an advantage. None where the audit can tell that from the group's mean."""
+    users_loss: bool = False
+    """The loss was the user's own, which may pass over a sample without saying why."""
+    grad_norms: list[float] = field(default_factory=list)
+    """Of each update that was applied."""
 
 
-def write_testimony(path: Path, testimony: Testimony) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT} | dataclasses.asdict(testimony)).encode())
+def _add_contexts_and_advantages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 knew only advantages against the group's mean, and neither what was read nor what was clipped."""
+    visits = [visit | {"context_checksum": None, "held_back": None} for visit in fields["visits"]]
+    return fields | {"visits": visits, "advantaged_tokens": None, "users_loss": False, "grad_norms": []}
 
 
-def read_testimony(path: Path) -> Testimony:
+FORMAT = Format(_add_contexts_and_advantages)
+
+
+def write_witness_record(path: Path, record: WitnessRecord) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT.version} | dataclasses.asdict(record)).encode())
+
+
+def read_witness_record(path: Path) -> WitnessRecord:
     fields = read_json(path)
-    check_format(path, fields.pop("format", None), FORMAT)
-    fields["visits"] = [Visit(**visit) for visit in fields["visits"]]
-    return Testimony(**fields)
+    try:
+        fields = FORMAT.upgrade(path, fields.pop("format", None), fields)
+        fields["visits"] = [Visit(**visit) for visit in fields["visits"]]
+        return WitnessRecord(**fields)
+    except (KeyError, TypeError) as error:
+        raise damaged(path, error) from error

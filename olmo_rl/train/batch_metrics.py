@@ -1,11 +1,12 @@
-"""Metrics of a step's rollouts, under open-instruct's names where it has one."""
+"""Metrics of a step's rollouts."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 
 from olmo_rl import metric_names
 from olmo_rl.store.rollouts import StepRollouts
-from olmo_rl.types import NON_FINITE_LOGPROB
+from olmo_rl.types import NON_FINITE_LOGPROB, Group
 
 
 def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
@@ -17,18 +18,7 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
     versions = [episode.completion.versions for episode in batch if episode.completion.versions] or [(0,)]
     staleness = [rollouts.step - 1 - spanned[0] for spanned in versions]
     faults = Counter(episode.fault for episode in episodes)
-    correct_by_source: dict[str, list[bool]] = defaultdict(list)
-    for group in groups:
-        correct_by_source[group.prompt.source] += [episode.correct for episode in group.episodes]
-    return {
-        metric_names.REWARD: fmean(episode.reward for episode in episodes),
-        metric_names.VERIFIER_REWARD: fmean(episode.verifier_reward for episode in episodes),
-        metric_names.CORRECT_RATE: fmean(episode.correct for episode in episodes),
-        **{
-            metric_names.DATASET_CORRECT_RATE.format(DATASET=source): fmean(c)
-            for source, c in correct_by_source.items()
-            if source
-        },
+    return _reward_metrics(groups) | {
         metric_names.LENGTH_MEAN: fmean(lengths),
         metric_names.LENGTH_MIN: min(lengths),
         metric_names.LENGTH_MAX: max(lengths),
@@ -38,6 +28,7 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
         metric_names.FAILED_GROUPS: len(rollouts.failed),
         metric_names.EPISODES: len(episodes),
         metric_names.MASKED_EPISODES: sum(episode.masked is not None for episode in batch),
+        metric_names.UNSCORED_EPISODES: sum(not episode.has_reward for episode in episodes),
         metric_names.NON_FINITE_EPISODES: sum(episode.masked == NON_FINITE_LOGPROB for episode in episodes),
         metric_names.STALENESS_MEAN: fmean(staleness),
         metric_names.STALENESS_MAX: max(staleness),
@@ -47,3 +38,24 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
         metric_names.VERIFIER_ERRORS: faults["error"],
         metric_names.EPOCH: max(group.epoch for group in rollouts.trained),
     }
+
+
+def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Each is a mean over the episodes that it applies to. One that could not be scored is in none."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        source = group.prompt.source
+        for episode in group.episodes:
+            if not episode.has_reward:
+                continue
+            values[metric_names.REWARD].append(episode.reward)
+            values[metric_names.VERIFIER_REWARD].append(episode.verifier_reward)
+            values[metric_names.CORRECT_RATE].append(episode.correct)
+            if source and source != "verifiable":  # That name is taken, by the two above.
+                values[metric_names.DATASET_REWARD.format(DATASET=source)].append(episode.reward)
+                values[metric_names.DATASET_CORRECT_RATE.format(DATASET=source)].append(episode.correct)
+            for part, score in episode.parts.items():
+                values[metric_names.PART_SCORE.format(PART=part)].append(score)
+                if "/" not in part:
+                    values[metric_names.VERIFIER_PASS_RATE.format(VERIFIER=part)].append(score >= 1)
+    return {name: fmean(of_episodes) for name, of_episodes in values.items()}

@@ -1,5 +1,7 @@
 """GRPO as an OLMo-core train module."""
 
+import logging
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,55 +11,108 @@ from typing import Any
 
 from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
+from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.reference import ReferenceConfig
+from olmo_rl.learner.teacher import Teacher, TeacherConfig
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.objectives.advantages import Normalization
+from olmo_rl.objectives.advantages import ADVANTAGES, AdvantageEstimator
+from olmo_rl.objectives.plugins import check_choice
 from olmo_rl.objectives.policy import PolicyLossConfig
-from olmo_rl.store.witness import Testimony
+from olmo_rl.store.objective_state import read_objective_state, write_objective_state
+from olmo_rl.store.path_fields import PathKind, holds
+from olmo_rl.store.witness import WitnessRecord
 from olmo_rl.train.base_module import LearnerTrainModule, LearnerTrainModuleConfig
 from olmo_rl.train.loaders.groups import GroupLoader, GroupLoaderCallback
-from olmo_rl.train.policy_batch import plan_updates, with_input
-from olmo_rl.types import Datum
+from olmo_rl.train.policy_batch import StepPlan, plan_step
+from olmo_rl.train.policy_shares import ShareDealer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
-    """Takes the place of `TransformerTrainModuleConfig`."""
+    """Takes the place of `TransformerTrainModuleConfig`.
+
+    PolicyTrainModuleConfig(optim=AdamWConfig(lr=1e-6), mini_batches=2).build(ModelConfig("tiny"))
+    """
 
     loss: PolicyLossConfig = field(default_factory=PolicyLossConfig)
     """The objective."""
-    advantages: Normalization = "centered"
-    """Rewards minus their group's mean; `standard` also divides by its standard deviation."""
+    advantages: str = field(default="centered", metadata=holds(PathKind.FUNCTION, builtin=ADVANTAGES))
+    """`centered` is a reward less its group's mean. Or `standard`, `maxrl`, `gdpo`, `batch`, `none`, `file.py:name`."""
     mini_batches: int = 1
     """Optimizer updates in one pass over a step's batch."""
     epochs: int = 1
     """Passes over each step's batch."""
     reference: ReferenceConfig = field(default_factory=ReferenceConfig)
     """The reference policy, which exists only if `loss.kl_weight` is above 0."""
+    advantage_settings: dict[str, Any] = field(default_factory=dict)
+    """The advantage function's own keyword arguments, such as `weights` for `gdpo`."""
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    """A model to distill from."""
 
     def validate(self) -> None:
         super().validate()
         self.loss.validate()
         self.reference.validate()
+        self.teacher.validate()
+        check_choice("train_module.advantages", self.advantages, ADVANTAGES)
         if min(self.mini_batches, self.epochs) < 1:
             raise UsageError("train_module.mini_batches and train_module.epochs must be at least 1.")
+        if self.advantages == "none" and self.teacher.name is None and self.loss.is_built_in:
+            raise UsageError("train_module.advantages=none leaves nothing to learn from without a teacher.name.")
+
+    def check(self, model: ModelConfig) -> None:
+        """Everything that can be found wrong without weights. It loads the user's loss and advantage."""
+        self.validate()
+        self.loss.build()
+        AdvantageEstimator(self.advantages, self.advantage_settings)
+        self.teacher.check(model)
 
     def build(self, model: ModelConfig) -> "PolicyTrainModule":  # type: ignore[override]
+        self.check(model)
         return PolicyTrainModule(model, self)
 
 
+@dataclass
+class _Step:
+    """The step under way."""
+
+    plan: StepPlan
+    """Empty on every rank but 0."""
+    record: WitnessRecord
+    started: float
+    pending_update: int = 0
+    """The mini-batch whose gradient waits for the optimizer."""
+    pending_sums: Counter[str] = field(default_factory=Counter)
+    sums: Counter[str] = field(default_factory=Counter)
+    """The loss's metrics, over all tokens of the updates that were applied."""
+
+
 class PolicyTrainModule(LearnerTrainModule):
-    """Trains on batches of the form `{"groups": [Group, ...], "temperature": float}`."""
+    """Trains on batches of the form `{"groups": [Group, ...], "temperature": float}`.
+
+    Only rank 0's groups are read: it plans the step, and sends each rank its packs.
+    """
 
     def __init__(self, model: ModelConfig, config: PolicyTrainModuleConfig) -> None:
+        self._loss = config.loss.build(config.teacher.weight if config.teacher.name else 0.0)
+        self._estimator = AdvantageEstimator(config.advantages, config.advantage_settings)
         super().__init__(Learner(config, model), config)
-        self.config = config
-        self.reference = config.reference.build(self.learner) if config.loss.kl_weight else None
+        self.config, learner = config, self.learner
+        self.reference = config.reference.build(learner) if config.loss.kl_weight else None
+        self._teacher = Teacher(config.teacher.name, learner) if config.teacher.name else None
+        self._dealer = ShareDealer(
+            self.control, learner.packing, dp_rank=learner.ranks.dp_rank, model_width=learner.model.d_model
+        )
         self.metrics: dict[str, float] = {}
         """Those of the last step."""
-        self._testimony: Testimony | None = None
-        self._steps = 0
+        self._step: _Step | None = None
+        self._steps_taken = 0
+        if self.control.rank == 0:
+            for warning in config.loss.warnings():
+                log.warning(warning)
 
     def on_attach(self) -> None:
         super().on_attach()
@@ -70,69 +125,112 @@ class PolicyTrainModule(LearnerTrainModule):
         self.watchdog.mark("training")
         config, learner, temperature = self.config, self.learner, batch.get("temperature", 1.0)
         started = time.perf_counter()
-        updates, skipped = plan_updates(
-            batch["groups"], config.advantages, config.loss.average, config.mini_batches, self.reference is not None
-        )
-        if self.reference is not None:
-            updates = [with_input(d, "reference", self.reference.forward(d, temperature=temperature)) for d in updates]
+        plan = self._plan_on_rank_zero(batch)
+        shares = [self._dealer.deal(sequences) for sequences in plan.updates]
+        for share in shares:
+            for name, model in (("reference", self.reference), ("teacher", self._teacher)):
+                if model is not None:
+                    share.set_input(name, model.logprobs(share, temperature))
         if dry_run:
-            learner.forward_backward(updates[0], config.loss, temperature=temperature)
+            learner.accumulator.add(shares[0], self._loss, temperature)
             learner.zero_grads()
             return
 
-        self._started = started
-        self._testimony = Testimony(config.epochs, witnessed=config.witness, skipped=skipped)
-        self._sums: Counter[str] = Counter()
-        self._grad_norms: list[float] = []
+        record = WitnessRecord(
+            config.epochs,
+            witnessed=config.witness,
+            skipped=plan.skipped,
+            advantaged_tokens=None if self._estimator.is_against_group_mean else plan.advantaged_tokens,
+            users_loss=not config.loss.is_built_in,
+        )
+        self._step = _Step(plan, record, started)
+        self._run_updates(self._step, shares, temperature)
+
+    def _plan_on_rank_zero(self, batch: dict[str, Any]) -> StepPlan:
+        """If rank 0 refuses the batch, as when the user's advantage fails on it, all ranks do."""
+        plan, refusal = StepPlan(updates=[[]] * self.config.mini_batches), None
+        if self.control.rank == 0:
+            try:
+                plan = self._plan(batch)
+            except UsageError as error:
+                refusal = error
+        if (message := self.control.broadcast(refusal and str(refusal))) is not None:
+            raise refusal or UsageError(message)
+        return plan
+
+    def _plan(self, batch: dict[str, Any]) -> StepPlan:
+        if not 0 < batch.get("temperature", 1.0) < math.inf:
+            raise UsageError(f"The temperature must be above 0, not {batch['temperature']}.")
+        # Any of these can give a gradient to a sample with no advantage.
+        has_other_terms = self.reference is not None or self._teacher is not None or not self.config.loss.is_built_in
+        plan = plan_step(
+            batch["groups"],
+            self._estimator(batch["groups"]),
+            self.config.loss,
+            mini_batches=self.config.mini_batches,
+            keep_zero_advantage=has_other_terms,
+            max_tokens=batch.get("max_tokens"),
+        )
+        plan.check_tokens(self.learner.model.vocab_size)
+        return plan
+
+    def _run_updates(self, step: _Step, shares: list[Batch], temperature: float) -> None:
+        learner, needs_old = self.learner, not self.config.loss.old_from_sampler
         # The first mini-batch meets unchanged weights, so its own pass gives its old log-probs.
-        if not config.loss.old_from_sampler:
-            updates[1:] = [with_input(d, "old", learner.forward(d, temperature=temperature)) for d in updates[1:]]
-        for turn in range(config.epochs * len(updates)):
+        if needs_old:
+            for share in shares[1:]:
+                share.set_input("old", learner.policy.logprobs(share, learner.packing, temperature))
+        for turn in range(self.config.epochs * len(shares)):
             if turn:
-                self._apply_update()
-            self._data: list[Datum] = updates[turn % len(updates)]
-            result = learner.forward_backward(self._data, config.loss, temperature=temperature)
-            self._pending_metrics = result.metrics
-            if turn == 0 and config.epochs > 1 and not config.loss.old_from_sampler:
-                updates[0] = with_input(self._data, "old", result.logprobs)
+                self._apply_update(step)
+            step.pending_update = turn % len(shares)
+            own = learner.accumulator.add(shares[step.pending_update], self._loss, temperature)
+            if turn == 0 and needs_old:
+                shares[0].set_input("old", own.logprobs)
+            own.metrics[metric_names.TRAINED_TOKENS] = sum(map(len, own.logprobs.values()))
+            step.pending_sums = Counter()
+            for rank_sums in learner.ranks.gather(own.metrics):
+                step.pending_sums.update(rank_sums)
+
+    def _apply_update(self, step: _Step) -> None:
+        result = self.update()
+        if result.skipped:
+            step.record.abandoned += dict.fromkeys(s.sample for s in step.plan.updates[step.pending_update])
+            step.record.culprits += result.culprits
+            return
+        step.record.visits += result.visits
+        step.record.grad_norms.append(result.grad_norm)
+        step.sums.update(step.pending_sums)
 
     def optim_step(self) -> None:
-        self._apply_update()
-        self._data = []
-        self._steps = self._steps + 1 if self._attached is None else self.trainer.global_step
+        assert self._step is not None, "call train_batch before optim_step"
+        self._apply_update(self._step)
+        self._step.plan = StepPlan()  # It holds every token of the step.
+        self._steps_taken = self._steps_taken + 1 if self._attached is None else self.trainer.global_step
         if self.reference is not None:
-            self.reference.after_step(self._steps)
-        applied, tokens = len(self._grad_norms), self._sums.pop("tokens", 0)
-        # Losses are already weighted means of their update; the rest are sums over tokens.
-        self.metrics = {metric_names.POLICY_LOSS: 0.0} | {
-            name: total / (applied if name in (metric_names.POLICY_LOSS, metric_names.KL_LOSS) else max(tokens, 1))
-            for name, total in self._sums.items()
-        }
-        self.metrics |= {
-            metric_names.GRAD_NORM: fmean(self._grad_norms or [0.0]),
+            self.reference.after_step(self._steps_taken)
+        self.metrics = self._step_metrics(self._step)
+        self.record_metrics(self.metrics)
+
+    def _step_metrics(self, step: _Step) -> dict[str, float]:
+        applied, tokens = len(step.record.grad_norms), step.sums[metric_names.TRAINED_TOKENS]
+        metrics = {metric_names.POLICY_LOSS: 0.0}
+        for name, total in step.sums.items():
+            # Losses are already weighted means of their update; the rest are sums over tokens.
+            is_loss = name in (metric_names.POLICY_LOSS, metric_names.KL_LOSS)
+            metrics[name] = total / (applied if is_loss else max(tokens, 1))
+        return metrics | {
+            metric_names.GRAD_NORM: fmean(step.record.grad_norms or [0.0]),
             metric_names.SKIPPED_UPDATES: self.config.epochs * self.config.mini_batches - applied,
             metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
             metric_names.TRAINED_TOKENS: tokens,
-            metric_names.TIME_TRAINING: time.perf_counter() - self._started,
+            metric_names.TIME_TRAINING: time.perf_counter() - step.started,
         }
-        self.record_metrics(self.metrics)
 
-    def _apply_update(self) -> None:
-        assert self._testimony is not None, "call train_batch before optim_step"
-        result = self.update()
-        if result.skipped:
-            self._testimony.abandoned += [str(datum.id) for datum in self._data]
-            self._testimony.culprits += result.culprits
-            return
-        self._testimony.visits += result.visits
-        self._grad_norms.append(result.grad_norm)
-        self._sums.update(self._pending_metrics)
-        self._sums["tokens"] += sum(len(datum.model_input) - datum.first_target for datum in self._data)
-
-    def take_testimony(self) -> Testimony:
-        """What the witness saw since this was last called."""
-        testimony, self._testimony = self._testimony, None
-        return testimony or Testimony(self.config.epochs, step_skipped=True)
+    def take_witness_record(self) -> WitnessRecord:
+        """What the witness saw since this was last called. Only rank 0's has the plan's part."""
+        step, self._step = self._step, None
+        return WitnessRecord(self.config.epochs, step_skipped=True) if step is None else step.record
 
     def state_dict(self, *, optim: bool | None = None) -> dict[str, Any]:
         state = super().state_dict(optim=optim)
@@ -148,5 +246,15 @@ class PolicyTrainModule(LearnerTrainModule):
 
     def save_state_dict_direct(self, folder: Path, **options: Any) -> None:
         super().save_state_dict_direct(folder, **options)
+        loss_states = self.control.gather(self._loss.plugin.state())
+        if self.control.rank == 0:
+            write_objective_state(Path(folder).parent, self._estimator.plugin.state(), loss_states)
         if self._attached is not None and isinstance(loader := self.trainer.data_loader, GroupLoader):
             loader.save(Path(folder).parent)
+
+    def load_state_dict_direct(self, folder: str, *, load_optim_state: bool | None, **options: Any) -> None:
+        super().load_state_dict_direct(folder, load_optim_state=load_optim_state, **options)
+        if load_optim_state is not False:
+            advantage_state, loss_states = read_objective_state(Path(folder).parent)
+            self._estimator.plugin.load_state(advantage_state)
+            self._loss.plugin.load_state(loss_states[self.control.rank % len(loss_states)])

@@ -5,7 +5,7 @@ import torch
 
 from olmo_rl.learner import sharded
 from olmo_rl.nn.packing import Pack, Packing
-from olmo_rl.store.checksum import target_checksum
+from olmo_rl.store.checksum import token_checksum
 from tests.learner.helpers import assert_same, make_data, make_learner, snapshot, train
 
 DATA = make_data()
@@ -13,7 +13,7 @@ DATA = make_data()
 
 def checksum(datum):
     first = datum.first_target
-    return target_checksum(range(first, len(datum.model_input)), datum.loss_fn_inputs["target_tokens"][first:])
+    return token_checksum(range(first, len(datum.model_input)), datum.loss_fn_inputs["target_tokens"][first:])
 
 
 def visits(data=DATA, **settings):

@@ -50,6 +50,21 @@ def test_kept_and_recomputed_chunks_give_the_gradient_and_entropy_of_transformer
     assert result.metrics["entropy"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("logprob_share", [1.0, 0.0])
+def test_entropy_has_the_gradient_that_transformers_gives_it(small_chunks, logprob_share):
+    def with_bonus(logprobs, entropy, inputs):
+        return (entropy - logprobs if logprob_share else entropy) * inputs["weights"], {}
+
+    learner, data, reference = make_learner(), make_data(), hf_model("tiny")
+    learner.forward_backward(data, with_bonus, temperature=0.1)
+    for datum in data:
+        logits = reference(torch.tensor([datum.model_input])).logits[0] / 0.1
+        choice = torch.distributions.Categorical(logits=logits)
+        terms = choice.entropy() - logprob_share * choice.log_prob(torch.tensor(datum.loss_fn_inputs["target_tokens"]))
+        (terms * torch.tensor(datum.loss_fn_inputs["weights"]))[datum.first_target :].sum().backward()
+    assert_close(step_gradients(learner)[0], {name: p.grad for name, p in reference.named_parameters()}, 1e-4)
+
+
 def test_the_logits_never_exist_whole(small_chunks):
     with PeakBytes(
         lambda tensor: tensor.ndim == 2 and tensor.shape[1] == VOCAB_SIZE and tensor.is_contiguous()

@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-from olmo_rl.objectives.advantages import group_advantages
 from olmo_rl.objectives.kl import kl_estimate
 from olmo_rl.objectives.policy import PolicyLossConfig
 
@@ -65,14 +64,3 @@ def test_the_kl_term_is_added():
 def test_kl_estimators(estimator, expected):
     new, reference = torch.tensor(0.5).log(), torch.tensor(0.25).log()
     assert kl_estimate(estimator, new, reference, torch.tensor(1.5)).item() == pytest.approx(expected, abs=1e-6)
-
-
-@pytest.mark.parametrize("normalization", ["centered", "standard"])
-@pytest.mark.parametrize("reward", [0.3, torch.tensor(0.3).item()])
-def test_equal_rewards_have_exactly_no_advantage(reward, normalization):
-    assert group_advantages([reward] * 7, normalization) == [0.0] * 7
-
-
-def test_advantages():
-    assert group_advantages([1.0, 0.0, 0.0, 0.0]) == [0.75, -0.25, -0.25, -0.25]
-    assert group_advantages([1.0, 0.0, 0.0, 0.0], "standard") == pytest.approx([3**0.5] + [-(3**-0.5)] * 3)

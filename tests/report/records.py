@@ -4,11 +4,10 @@ import json
 import random
 from collections.abc import Callable, Sequence
 
-from olmo_rl.store.checksum import target_checksum
+from olmo_rl.store.checksum import token_checksum
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, write_groups
-from olmo_rl.store.witness import Testimony as Record
-from olmo_rl.store.witness import write_testimony
+from olmo_rl.store.witness import WitnessRecord, write_witness_record
 from olmo_rl.train.batch_metrics import batch_metrics
 from olmo_rl.types import Completion, Episode, Group, Prompt, Visit
 
@@ -32,11 +31,11 @@ def write_run(path, steps: int, batch: Callable[[int], Sequence[Group]], **confi
         rollouts = StepRollouts(step, groups, (), (), admitted, (), 1.0, 1)
         write_groups(folder.rollouts(step), rollouts)
         visits = [
-            Visit(g.sample_id(i), len(tokens), 1.0, target_checksum(range(2, 2 + len(tokens)), tokens), 0)
+            Visit(g.sample_id(i), len(tokens), 1.0, token_checksum(range(2, 2 + len(tokens)), tokens), 0)
             for g in groups
             for i, tokens in enumerate(e.completion.tokens for e in g.episodes)
         ]
-        write_testimony(folder.witness(step), Record(1, visits=visits))
+        write_witness_record(folder.witness(step), WitnessRecord(1, visits=visits))
         times = {"time/total": 4.0, "time/trainer_waiting_for_data": 1.0, "time/training": 2.0, "time/weight_sync": 0.5}
         learner = {"policy/entropy_avg": 2 / step**0.2, "policy/clipfrac_avg": noise.random() / 100}
         rows.append({"step": step} | batch_metrics(rollouts) | times | learner)

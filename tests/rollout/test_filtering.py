@@ -8,9 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from olmo_rl.envs.single_turn import SingleTurnEnv
 from olmo_rl.rewards.config import RewardConfig
 from olmo_rl.rollout.filtering import explain_drought, judge
-from olmo_rl.train.policy_batch import plan_updates
 from olmo_rl.types import NON_FINITE_LOGPROB, Group, Prompt
-from tests.groups import episode, group
+from tests.groups import episode, group, plan_of
 
 
 def test_a_group_without_signal_is_filtered():
@@ -50,8 +49,9 @@ def test_sampled_ids_are_kept_and_a_nan_logprob_costs_one_sample():
 
     episodes = asyncio.run(roll_out())
     assert [(e.text, e.reward) for e in episodes] == [("ab", 1), ("b", 0), ("aa", 0)]
-    (data,), skipped = plan_updates([Group(0, 0, prompt, episodes)], "centered", "token", 1, False)
-    assert skipped == {"0.2": NON_FINITE_LOGPROB}
-    assert data[0].loss_fn_inputs["target_tokens"][1:].tolist() == [3, 4]
-    assert data[0].loss_fn_inputs["logprobs"][1:].tolist() == [-0.5, -0.25]
-    assert all(np.isfinite(values).all() for datum in data for values in datum.loss_fn_inputs.values())
+    plan = plan_of([Group(0, 0, prompt, episodes)])
+    (sequences,) = plan.updates
+    assert plan.skipped == {"0.2": NON_FINITE_LOGPROB}
+    assert sequences[0].tokens[2:].tolist() == [3, 4]
+    assert sequences[0].logprobs.tolist() == [-0.5, -0.25]
+    assert all(np.isfinite(sequence.logprobs).all() for sequence in sequences)

@@ -9,8 +9,8 @@ import torch
 
 from olmo_rl.distributed import watchdog
 from olmo_rl.store.folder import RunFolder
-from olmo_rl.store.witness import read_testimony
-from olmo_rl.train.policy_batch import Sample
+from olmo_rl.store.witness import read_witness_record
+from olmo_rl.train import policy_batch
 from tests.conftest import ROOT
 from tests.jobs import assert_whole, is_gone, metric, mishap, train_tiny, verifier, wait_until, weights_of
 from tests.ranks import free_port
@@ -87,8 +87,8 @@ def test_a_verifier_that_returns_nan_stops_the_run_after_a_save(tmp_path):
 
 
 def spoil_one_sample():
-    original = Sample.datum
-    Sample.datum = lambda self, weight: original(self, float("inf") if self.id == "5.3" else weight)
+    original = policy_batch._sequences
+    policy_batch._sequences = lambda sample, weight: original(sample, float("inf") if sample.id == "5.3" else weight)
 
 
 def test_a_non_finite_step_is_skipped_everywhere_and_names_its_sample(tmp_path):
@@ -97,8 +97,8 @@ def test_a_non_finite_step_is_skipped_everywhere_and_names_its_sample(tmp_path):
     job = train_tiny(run, *flags, ranks=2, prepare=spoil_one_sample).succeed()
     assert metric(run, "optim/skipped_updates") == [0, 1, 0]
     assert "Samples responsible: 5.3." in job.output()
-    testimony = read_testimony(RunFolder(run).witness(2))
-    assert testimony.culprits == ["5.3"] and testimony.visits == []
+    record = read_witness_record(RunFolder(run).witness(2))
+    assert record.culprits == ["5.3"] and record.visits == []
     assert metric(run, "batch/non_finite_episodes") == [0, 0, 0]
     assert all(torch.isfinite(tensor).all() for tensor in weights_of(run).values())
     assert_whole(run, 3)

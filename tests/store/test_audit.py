@@ -12,7 +12,7 @@ from olmo_rl.nn.packing import Packing
 from olmo_rl.store.audit import audit
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups, write_groups
-from olmo_rl.store.witness import ZERO_ADVANTAGE, read_testimony, write_testimony
+from olmo_rl.store.witness import ZERO_ADVANTAGE, read_witness_record, write_witness_record
 from olmo_rl.train.policy_module import PolicyTrainModule
 from tests.jobs import same_weights, train_tiny
 
@@ -98,9 +98,9 @@ def train_a_group_again(folder):
 
 
 def excuse_a_missing_sample(folder):
-    testimony = read_testimony(folder.witness(2))
-    testimony.skipped[testimony.visits.pop().sample] = ZERO_ADVANTAGE
-    write_testimony(folder.witness(2), testimony)
+    record = read_witness_record(folder.witness(2))
+    record.skipped[record.visits.pop().sample] = ZERO_ADVANTAGE
+    write_witness_record(folder.witness(2), record)
 
 
 def lose_a_pending_group(folder):

@@ -9,7 +9,6 @@ from olmo_rl import ModelConfig, PolicyLossConfig, PolicyTrainModuleConfig
 from olmo_rl.nn.hub import model_folder
 from olmo_rl.store.rollouts import StepRollouts
 from olmo_rl.train.batch_metrics import batch_metrics
-from olmo_rl.train.policy_batch import plan_updates
 from tests.groups import episode, group
 
 GROUPS = [
@@ -28,17 +27,6 @@ def snapshot(module):
     return {name: tensor.clone() for name, tensor in module.learner.weights().tensors()}
 
 
-def loss_of_ones(data):
-    return sum(datum.loss_fn_inputs["weights"].sum() for datum in data)
-
-
-def test_masked_completions_leave_the_denominator():
-    cut = episode([1] * 6, 0.0, "length", masked="truncated")
-    (data,), skipped = plan_updates([group(episode([1, 2], 1.0), cut)], "centered", "token", 1, False)
-    assert loss_of_ones(data) == pytest.approx(1.0)
-    assert skipped == {"0.1": "truncated"}
-
-
 def test_a_batch_that_is_all_masked_changes_nothing_and_logs_finite_metrics():
     groups = (group(*(episode([1] * n, float(n), "length", masked="truncated") for n in (2, 6))),)
     module = build()
@@ -50,21 +38,6 @@ def test_a_batch_that_is_all_masked_changes_nothing_and_logs_finite_metrics():
     assert metrics["loss/policy_avg"] == metrics["optim/grad_norm"] == 0
     assert (metrics["val/sequence_lengths_min"], metrics["val/sequence_lengths_max"]) == (2, 6)
     assert all(torch.equal(before[name], tensor) for name, tensor in snapshot(module).items())
-
-
-def test_the_loss_covers_exactly_the_completion_even_when_the_prompt_has_its_eos():
-    (data,), _ = plan_updates(GROUPS[:1], "centered", "token", 1, False)
-    inputs = data[0].loss_fn_inputs
-    assert data[0].model_input == [5, 2, 6, 7, 8]
-    assert inputs["target_tokens"][inputs["weights"] > 0].tolist() == [7, 8, 2]
-
-
-def test_zero_advantages_need_no_pass_but_stay_in_the_denominator():
-    (data,), skipped = plan_updates(GROUPS, "centered", "token", 1, False)
-    assert skipped == {"2.0": "zero advantage", "2.1": "zero advantage"}
-    assert loss_of_ones(data) == pytest.approx(9 / 12)
-    (data,), _ = plan_updates(GROUPS, "centered", "sequence", 1, False)
-    assert [datum.loss_fn_inputs["weights"].sum() for datum in data] == pytest.approx([1 / 6] * 4)
 
 
 def train_with_transformers(mini_batches, epochs, kl_weight, temperature):
@@ -107,5 +80,5 @@ def test_a_step_with_no_trainer_equals_transformers(mini_batches, epochs, kl_wei
     expected = train_with_transformers(mini_batches, epochs, kl_weight, 0.7)
     for name, tensor in snapshot(module).items():
         torch.testing.assert_close(tensor, expected[name], atol=2e-5, rtol=0)
-    assert len(module.take_testimony().visits) == epochs * (6 if kl_weight else 4)
+    assert len(module.take_witness_record().visits) == epochs * (6 if kl_weight else 4)
     assert (module.metrics["policy/clipfrac_avg"] > 0) == (epochs > 1)

@@ -17,7 +17,7 @@ from olmo_rl import metric_names
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, encode_groups
-from olmo_rl.store.witness import write_testimony
+from olmo_rl.store.witness import write_witness_record
 from olmo_rl.train.batch_metrics import batch_metrics
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class GroupLoader(DataLoaderBase):
-    """One endless epoch, in which every rank gets each whole batch. All ranks call each method together."""
+    """One endless epoch, of batches whose groups only rank 0 holds. All ranks call each method together."""
 
     def __init__(self, episodes_per_step: int, dp_process_group: dist.ProcessGroup | None) -> None:
         super().__init__(
@@ -69,8 +69,9 @@ class GroupLoader(DataLoaderBase):
             self.rollouts = rollouts = self.next_rollouts()
             if self.ended is not None:
                 return
-            batch = rollouts and {"groups": rollouts.trained, "temperature": rollouts.temperature}
-            yield self.module.control.broadcast(batch)
+            # The train module sends each rank its own packs.
+            summary = self.module.control.broadcast(rollouts and _summary(rollouts))
+            yield summary | {"groups": rollouts.trained if rollouts else ()}
 
     def reset(self) -> None:
         """The Trainer calls this when the batches end, and would start another epoch."""
@@ -91,12 +92,22 @@ class GroupLoader(DataLoaderBase):
         raise NotImplementedError  # The Trainer then skips its dry run: real packs differ in shape from any mock.
 
     def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
-        return sum(len(g.prompt.tokens) + len(e.completion.tokens) for g in batch["groups"] for e in g.episodes)
+        return batch["tokens"]
+
+
+def _summary(rollouts: StepRollouts) -> dict[str, Any]:
+    """What every rank knows of a batch."""
+    tokens = 0
+    for group in rollouts.trained:
+        for episode in group.episodes:
+            tokens += len(group.prompt.tokens) + len(episode.completion.tokens)
+            tokens += sum(len(turn.added) for turn in episode.turns)
+    return {"temperature": rollouts.temperature, "max_tokens": rollouts.max_tokens, "tokens": tokens}
 
 
 @dataclass
 class GroupLoaderCallback(Callback):
-    """Drives a `GroupLoader` through the run, and writes each step's rollouts and testimony."""
+    """Drives a `GroupLoader` through the run, and writes each step's rollouts and witness record."""
 
     priority: ClassVar[int] = 50  # Ahead of the checkpointer: a checkpoint implies the records of its steps.
 
@@ -121,10 +132,10 @@ class GroupLoaderCallback(Callback):
     def post_train_batch(self) -> None:
         self.loader.step_done()
         self.module.watchdog.mark("recording a step")
-        testimony = self.module.take_testimony()
+        witness_record = self.module.take_witness_record()
         if self.loader.rollouts is not None:
             content, metrics = self._record.result()
-            write_testimony(self.loader.folder.witness(self.step), testimony)
+            write_witness_record(self.loader.folder.witness(self.step), witness_record)
             write_atomically(self.loader.folder.rollouts(self.step), content)
             self.module.record_metrics(metrics | {metric_names.TIME_TOTAL: time.perf_counter() - self._step_started})
 
