@@ -60,11 +60,14 @@ def changed_settings(args: argparse.Namespace) -> list[tuple[str, Any]]:
     return changes
 
 
-def resolve_config(args: argparse.Namespace, *, validate: bool = True) -> "BaseRunConfig":
+def resolve_config(
+    args: argparse.Namespace, *, validate: bool = True, recipe: "BaseRunConfig | None" = None
+) -> "BaseRunConfig":
+    """`recipe` is the config that `args.recipe` names, if the caller has loaded it."""
     from olmo_rl.run.overrides import override
 
     changes = changed_settings(args)
-    config = load_recipe(args.recipe)
+    config = recipe or load_recipe(args.recipe)
     config = override(config, _knock_on_defaults(args.recipe, changes))
     config = override(config, changes)
     if validate:

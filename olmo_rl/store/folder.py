@@ -25,6 +25,7 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.log = self.path / "train.log"
+        self.wandb_link = self.path / "wandb-link.txt"
 
     @classmethod
     def existing(cls, path: Path | str) -> "RunFolder":

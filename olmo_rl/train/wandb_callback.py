@@ -11,8 +11,12 @@ from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback, WandBCallback
 
 from olmo_rl.errors import UsageError, require_extra
+from olmo_rl.store.files import write_atomically
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.run_record import read_run_record
 
 _KEY = "WANDB_API_KEY"
+_STEP = "training_step"
 _SAMPLE_EVERY, _SAMPLE_GROUPS = 10, 2
 _COLUMNS = ["step", "dataset", "prompt", "ground_truth", "completion", "reward", "truncated"]
 
@@ -46,13 +50,19 @@ class WandBRunCallback(Callback):
         self._id: str | None = None
         self._stock: WandBCallback | None = None
         self._added_variables: list[str] = []
+        self._is_set_up = False
 
     def state_dict(self) -> dict[str, Any]:
         """A run that has no checkpoint starts again from step 0, and so as a new W&B run."""
-        return {"id": self._id}
+        return {"id": self._id, "branched_from": self._branched_from()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._id = state_dict.get("id")
+        # A branch begins with a copy of another run's checkpoint, and must not log to that one's W&B run.
+        is_own = state_dict.get("branched_from") == self._branched_from()
+        self._id = state_dict.get("id") if is_own else None
+
+    def _branched_from(self) -> str | None:
+        return read_run_record(RunFolder(self.trainer.save_folder)).branched_from
 
     def pre_train(self) -> None:
         if get_rank() != 0 or (stock := _enabled(self.trainer.callbacks)) is None:
@@ -67,6 +77,20 @@ class WandBRunCallback(Callback):
             variables["WANDB_CONSOLE"] = "off"  # It would upload every redraw of the live view.
         self._added_variables = [name for name in variables if name not in os.environ]
         os.environ.update({name: variables[name] for name in self._added_variables})
+        stock.log_metrics = self._log  # type: ignore[method-assign]
+        if not hasattr(stock.wandb.Run, "get_url"):  # OLMo-core's `BeakerCallback` still calls it.
+            stock.wandb.Run.get_url = lambda run: run.url
+
+    def _log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Against a step of our own. W&B drops what has a step below its last, as a resumed run's first ones may."""
+        if (stock := self._stock) is None:
+            return
+        if not self._is_set_up:  # The stock callback starts the W&B run only after our `pre_train`.
+            self._is_set_up = True
+            stock.run.define_metric("*", step_metric=_STEP)
+            if not (stock.run.offline or stock.run.disabled):
+                write_atomically(RunFolder(self.trainer.save_folder).wandb_link, f"{stock.run.url}\n".encode())
+        stock.run.log({**metrics, _STEP: step})
 
     def post_train_batch(self) -> None:
         if (stock := self._stock) is None:
@@ -88,7 +112,7 @@ class WandBRunCallback(Callback):
                 for group in rollouts.trained[:_SAMPLE_GROUPS]
                 for episode in group.episodes
             ]
-            stock.run.log({"sample_completions": stock.wandb.Table(_COLUMNS, rows)}, step=self.step)
+            self._log(self.step, {"sample_completions": stock.wandb.Table(_COLUMNS, rows)})
 
     def on_error(self, exc: BaseException) -> None:
         self._finish(exit_code=1)
