@@ -64,6 +64,8 @@ TIME_SAVING = "time/saving"
 TIME_EVALUATION = "time/evaluation"
 TOKENS_PER_SECOND = "tokens_per_second"
 ENGINE_RESTARTS = "engine/restarts"
+ENGINE_CACHE_USE = "engine/cache_use"
+ENGINE_PREEMPTIONS = "engine/preemptions"
 
 # Logged by OLMo-core.
 SAVE_DURATION = "checkpoint/save_duration_s"

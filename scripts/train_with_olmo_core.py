@@ -1,7 +1,7 @@
 """An ordinary OLMo-core training script, with olmo-rl's dataset, data loader and train module.
 
 python scripts/train_with_olmo_core.py SAVE_FOLDER
-torchrun --nproc-per-node 2 scripts/train_with_olmo_core.py SAVE_FOLDER
+python -m olmo_rl.distributed.torchrun --nproc-per-node 2 scripts/train_with_olmo_core.py SAVE_FOLDER
 """
 
 import os

@@ -79,6 +79,8 @@ def _evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     engine = override(EngineConfig(), {key.removeprefix("engine."): value for key, value in changes.items()})
     engine.validate()
     engine.check_installed()
+    if "engine.count" not in changes:
+        engine = engine.for_every_gpu()
     source = SourceConfig(args.data, count=args.count, **source_options(args))
     config = EvalConfig({"data": source}, 1, args.samples, args.temperature, args.top_p, args.max_tokens)
     config.validate()

@@ -39,15 +39,12 @@ def buckets(weights: Weights, dtype: torch.dtype | None = None) -> Iterator[Buck
         yield bucket
 
 
-class Feed:
+class _Feed:
     """Weights that arrive a bucket at a time, for a `receiver` that reads them on a thread of its own."""
 
-    def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], receiver: Callable[[Weights], None], patience: float
-    ) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], receiver: Callable[[Weights], None]) -> None:
         self.shapes = shapes
         self.error: BaseException | None = None
-        self._patience = patience
         self._queue: queue.Queue[Bucket | BaseException | None] = queue.Queue(maxsize=1)
         self._thread = threading.Thread(target=self._run, args=(receiver,), name="weight-feed", daemon=True)
         self._thread.start()
@@ -58,17 +55,19 @@ class Feed:
                 raise RuntimeError("The weights broke off before their end.") from item
             yield from item
 
-    def put(self, item: Bucket | BaseException | None) -> None:
-        """Hands over a bucket, a failure or None for the end. Does nothing once the receiver has failed."""
-        for _ in self._ticks():
+    def offer(self, item: Bucket | BaseException | None, timeout: float) -> bool:
+        """Hands over a bucket, a failure, or None for the end. False if the receiver is still busy with the last."""
+        if not self.has_ended(0):
             try:
-                return self._queue.put(item, timeout=_TICK_SECONDS)
+                self._queue.put(item, timeout=timeout)
             except queue.Full:
-                pass
+                return False
+        return True
 
-    def join(self) -> None:
-        for _ in self._ticks():
-            self._thread.join(_TICK_SECONDS)
+    def has_ended(self, timeout: float) -> bool:
+        if self.error is None:
+            self._thread.join(timeout)
+        return self.error is not None or not self._thread.is_alive()
 
     def _run(self, receiver: Callable[[Weights], None]) -> None:
         try:
@@ -76,36 +75,45 @@ class Feed:
         except BaseException as error:
             self.error = self.error or error
 
-    def _ticks(self) -> Iterator[None]:
-        # Counted, not read from a clock: time during which this process was itself suspended is no stall.
-        waited = 0.0
-        while self.error is None and self._thread.is_alive():
-            if waited > self._patience:
-                self.error = TimeoutError(f"it took no weights for {self._patience:g} s")
-                return
-            yield
-            waited += _TICK_SECONDS
-
 
 def fan_out(
-    weights: Weights, receivers: Sequence[Callable[[Weights], None]], *, dtype: torch.dtype | None, patience: float
+    weights: Weights,
+    receivers: Sequence[Callable[[Weights], None]],
+    *,
+    dtype: torch.dtype | None,
+    patience: Callable[[], float],
 ) -> list[BaseException | None]:
-    """Gives every receiver the weights, and returns how each failed, if it did.
+    """Gives every receiver the weights, and returns how each failed, if it did. `patience` gives a limit in seconds.
 
     The pass runs to its end whatever happens to the receivers, because the other learner ranks are gathering with us.
     """
-    feeds = [Feed(weights.shapes, receiver, patience) for receiver in receivers]
-    end = None
+    feeds = [_Feed(weights.shapes, receiver) for receiver in receivers]
+
+    def hand_to_all(item: Bucket | BaseException | None) -> None:
+        _wait_for_all(feeds, lambda feed, timeout: feed.offer(item, timeout), patience)
+
+    failure = None
     try:
         for bucket in buckets(weights, dtype):
-            for feed in feeds:
-                feed.put(bucket)
+            hand_to_all(bucket)
     except BaseException as error:
-        end = error
+        failure = error
         raise
     finally:
-        for feed in feeds:
-            feed.put(end)
-        for feed in feeds:
-            feed.join()
+        hand_to_all(failure)
+        _wait_for_all(feeds, _Feed.has_ended, patience)
     return [feed.error for feed in feeds]
+
+
+def _wait_for_all(feeds: list[_Feed], attempt: Callable[[_Feed, float], bool], patience: Callable[[], float]) -> None:
+    """Repeats `attempt` until it has succeeded once for each. Engines that freeze together cost one wait."""
+    # Counted, not read from a clock: time during which this process was itself suspended is no stall.
+    waited = 0.0
+    while feeds := [feed for feed in feeds if not attempt(feed, 0)]:
+        if waited > patience():
+            for feed in feeds:
+                feed.error = TimeoutError(f"it took no weights for {patience():g} s")
+        elif attempt(feeds[0], _TICK_SECONDS):
+            del feeds[0]
+        else:
+            waited += _TICK_SECONDS

@@ -3,17 +3,17 @@
 python -m olmo_rl.distributed.torchrun --nproc-per-node=4 -m olmo_rl train RECIPE
 """
 
-import os
 import socket
 import sys
 
 import torch.distributed as dist
 from torch.distributed import run
 
+from olmo_rl.distributed.loopback import keep_collectives_on_loopback
+
 
 def main(arguments: list[str]) -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    keep_collectives_on_loopback()
     # torchrun's store listens on every interface, whatever its address. But it shares one that has its port already.
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]

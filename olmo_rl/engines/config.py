@@ -1,116 +1,72 @@
-"""Which engines sample, how many, and where they run."""
+"""From the engines' settings to a pool, on the machine that runs it."""
 
 import importlib.metadata
+import logging
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Self
 
 import torch
-from olmo_core.config import Config
 
+from olmo_rl.distributed.driver import check_driver
+from olmo_rl.engines.layout import embedded_pool, remote_pool
 from olmo_rl.engines.pool import EnginePool
-from olmo_rl.engines.ray.node import parse_address
-from olmo_rl.errors import UsageError, require_extra, suggest
+from olmo_rl.engines.settings import EngineSettings
+from olmo_rl.errors import UsageError, require_extra
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-# The run's guarantees rest on these, or other settings here choose them.
-_RESERVED_VLLM_ARGS = {
-    *("model", "load_format", "dtype", "max_model_len", "max_num_seqs", "gpu_memory_utilization", "logprobs_mode"),
-    *("weight_transfer_config", "worker_extension_cls", "distributed_executor_backend"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-}
+log = logging.getLogger(__name__)
 
 
 @dataclass
-class EngineConfig(Config):
-    """The engines that sample from the policy. One torch engine runs in the learner's process; all others apart."""
+class EngineConfig(EngineSettings):
+    """The engines that sample from the policy. One torch engine runs in the learner's process; all others apart.
 
-    kind: Literal["torch", "vllm"] = "torch"
-    """The embedded engine, which runs anywhere, or vLLM."""
-    count: int = 1
-    """How many engines."""
-    tensor_parallel: int = 1
-    """GPUs for each vLLM engine."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of the engines' weights and arithmetic; `auto` chooses from the hardware."""
-    max_sequences: int = 256
-    """The most sequences that one engine decodes at once."""
-    threads: int | None = None
-    """CPU threads for each engine. By default, all for one that takes turns, and an even share otherwise."""
-    take_turns: bool | None = None
-    """Pause the engines while the learner trains. On a GPU, one engine then shares the first learner's GPU.
-
-    By default, an engine takes turns if it runs in the learner's process, or if no GPU is left for it.
+    config.data_loader.engine = EngineConfig(kind="vllm", count=4)  # On the four GPUs after the learners'.
     """
-    ray: bool = False
-    """Place the engines with Ray: on the cluster at `ray_address` or `RAY_ADDRESS`, or else on a local one."""
-    ray_address: str | None = None
-    """`host:port` of an existing Ray cluster. Setting it implies `ray`."""
-    gpu_memory: float | None = None
-    """The share of each GPU's memory that vLLM may take: by default 0.9, or 0.4 beside a learner."""
-    verify_weights: bool = False
-    """After each update, compare checksums of what a separate engine received with those of what was sent."""
-    stall_seconds: float = 180.0
-    """An engine is restarted when it does not answer, or has work and draws no token, for this long."""
-    max_restarts: int = 8
-    """The run stops at the next failure after this many restarts, counted over all engines."""
-    vllm_args: dict[str, Any] = field(default_factory=dict)
-    """More of vLLM's engine arguments, by their Python names."""
-
-    def validate(self) -> None:
-        for name, choices in [("kind", ("torch", "vllm")), ("precision", ("auto", "float32", "bfloat16"))]:
-            if (value := getattr(self, name)) not in choices:
-                raise UsageError(f"engine.{name} cannot be '{value}'. {suggest(str(value), choices)}")
-        for name in ("count", "tensor_parallel", "max_sequences", "threads", "stall_seconds"):
-            if (value := getattr(self, name)) is not None and not 0 < value < float("inf"):
-                raise UsageError(f"engine.{name} must be above 0, not {value}.")
-        if self.max_restarts < 0:
-            raise UsageError(f"engine.max_restarts must be 0 or more, not {self.max_restarts}.")
-        if self.gpu_memory is not None and not 0 < self.gpu_memory <= 1:
-            raise UsageError(f"engine.gpu_memory is a share, above 0 and at most 1, not {self.gpu_memory}.")
-        if self.kind == "torch" and self.tensor_parallel > 1:
-            raise UsageError("The torch engine has no tensor parallelism. Set engine.kind=vllm or tensor_parallel=1.")
-        if reserved := sorted(self.vllm_args.keys() & _RESERVED_VLLM_ARGS):
-            raise UsageError(f"Remove '{reserved[0]}' from engine.vllm_args: the other engine settings decide it.")
-        if self.ray_address is not None:
-            parse_address(self.ray_address)
 
     def check_installed(self) -> None:
         """Apart from `validate`, since a laptop that only submits the run needs neither package."""
         if self.kind == "vllm":
             require_extra("vllm", "vllm", "engine.kind=vllm")
-            if not self.cluster_address and not _vllm_finds_a_device():
-                raise UsageError(
-                    "engine.kind=vllm needs a GPU, and PyTorch finds none here. "
-                    "Set engine.kind=torch, or install vLLM's build for CPUs."
-                )
+            if not _vllm_finds_a_device():
+                check_driver()
+                if not self.cluster_address:
+                    raise UsageError(
+                        "engine.kind=vllm needs a GPU, and PyTorch finds none here. "
+                        "Set engine.kind=torch, or install vLLM's build for CPUs."
+                    )
         if self.uses_ray:
             require_extra("ray", "ray", "engine.ray")
 
-    @property
-    def uses_ray(self) -> bool:
-        return self.ray or self.ray_address is not None
+    def for_every_gpu(self) -> Self:
+        """A copy with as many engines as this machine's GPUs hold. It suits work that has no learner."""
+        if self.cluster_address or not torch.cuda.is_available():
+            return self
+        return replace(self, count=max(1, torch.cuda.device_count() // self.tensor_parallel))
 
-    @property
-    def cluster_address(self) -> str | None:
-        """Of a Ray cluster that exists already."""
-        return (self.ray_address or os.environ.get("RAY_ADDRESS") or None) if self.uses_ray else None
+    def build(
+        self, hf_config: "PretrainedConfig", tokenizer_folder: Path, *, max_length: int, learners: int | None = None
+    ) -> EnginePool:
+        """Cheap: the work is in `await pool.start()`. `max_length` bounds prompt and completion together.
 
-    @property
-    def in_process(self) -> bool:
-        return self.kind == "torch" and self.count == 1 and not self.uses_ray
-
-    def build(self, hf_config: "PretrainedConfig", tokenizer_folder: Path, *, max_length: int) -> EnginePool:
-        """Cheap: the work is in `await pool.start()`. `max_length` bounds prompt and completion together."""
-        from olmo_rl.engines.layout import build_pool
-
+        This machine's first GPUs are left to its `learners`, by default as many as torchrun started, or one.
+        """
         self.validate()
         self.check_installed()
-        return build_pool(self, hf_config, Path(tokenizer_folder), max_length)
+        try:
+            check_driver()
+        except UsageError as error:  # Not refused: a laptop with a small GPU may well have PyTorch for CPUs.
+            log.warning("%s Until then, this runs on the CPU. CUDA_VISIBLE_DEVICES= says that you mean it to.", error)
+        if self.in_process:
+            return embedded_pool(self, hf_config, Path(tokenizer_folder), max_length)
+        if learners is None:
+            learners = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return remote_pool(self, hf_config, Path(tokenizer_folder), max_length, learners)
 
 
 def _vllm_finds_a_device() -> bool:

@@ -3,95 +3,123 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import torch
 
+from olmo_rl.distributed.loopback import LOOPBACK_INTERFACE, keep_collectives_on_loopback
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.placement import gpu_names, plan_gpus
 from olmo_rl.engines.pool import EnginePool
-from olmo_rl.engines.protocol import Engine
 from olmo_rl.engines.ray.site import RaySite
 from olmo_rl.engines.remote.proxy import RemoteEngine
 from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.settings import EngineSettings
+from olmo_rl.engines.updates.direct import DirectPublisher
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.precision import compute_dtype
 from olmo_rl.processes.child import Exit
-from olmo_rl.processes.peer import Launch, launch_here
-
-if TYPE_CHECKING:
-    from olmo_rl.engines.config import EngineConfig
+from olmo_rl.processes.peer import launch_here
 
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 
 
-def build_pool(config: "EngineConfig", hf_config: Any, tokenizer_folder: Path, max_length: int) -> EnginePool:
-    dtype = compute_dtype(config.precision)
-    gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
-    pool = functools.partial(EnginePool, stall_seconds=config.stall_seconds, max_restarts=config.max_restarts)
-    if config.in_process:
-        embedded = functools.partial(
-            TorchEngine,
-            hf_config,
-            tokenizer_folder,
-            dtype=dtype,
-            device="cpu" if gpu is None else f"cuda:{gpu}",
-            max_sequences=config.max_sequences,
-            threads=config.threads or torch.get_num_threads(),
-            max_length=max_length,
-        )
-        return pool([embedded], takes_turns=config.take_turns is not False, deterministic=True)
+def embedded_pool(config: EngineSettings, hf_config: Any, tokenizer_folder: Path, max_length: int) -> EnginePool:
+    """One torch engine in this process."""
+    make_engine = functools.partial(
+        TorchEngine,
+        hf_config,
+        tokenizer_folder,
+        dtype=compute_dtype(config.precision),
+        device=f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu",
+        max_sequences=config.max_sequences,
+        threads=config.threads or torch.get_num_threads(),
+        max_length=max_length,
+    )
+    return EnginePool(
+        [make_engine],
+        takes_turns=config.take_turns is not False,
+        deterministic=True,
+        stall_seconds=config.stall_seconds,
+        max_restarts=config.max_restarts,
+    )
 
+
+def remote_pool(
+    config: EngineSettings, hf_config: Any, tokenizer_folder: Path, max_length: int, learners: int
+) -> EnginePool:
+    """Engines in processes of their own, beside this machine's `learners` or on a Ray cluster."""
     if hf_config.num_attention_heads % config.tensor_parallel:
         raise UsageError(f"engine.tensor_parallel must divide the model's {hf_config.num_attention_heads} heads.")
-    cluster = config.cluster_address
-    shared, gpus = (False, []) if gpu is None or cluster else choose_gpus(config, visible_gpus(), gpu)
-    takes_turns = shared or bool(config.take_turns)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    on_gpu = torch.cuda.is_available()
+    own_gpu = torch.cuda.current_device() if on_gpu and learners else 0
+    shares_gpu, engine_gpus = False, list[str]()
+    if on_gpu and not config.cluster_address:
+        shares_gpu, engine_gpus = choose_gpus(config, visible_gpus(), own_gpu, learners)
+    takes_turns = shares_gpu or bool(config.take_turns)
+
+    transport: Literal["gloo", "nccl", "ipc"] = "gloo"
+    if on_gpu and config.kind == "vllm":
+        if shares_gpu:
+            transport = "ipc"
+        elif learners:  # With none, we have no GPU of our own, and NCCL cannot send from an engine's.
+            transport = "nccl"
+    cpu_users = config.count if takes_turns else config.count + 1
     spec = EngineSpec(
         kind=config.kind,
         hf_config=hf_config,
-        tokenizer_files={
-            file.name: file.read_bytes()
-            for name in _TOKENIZER_FILES
-            for file in tokenizer_folder.glob(name)
-            if file.is_file()
-        },
-        dtype=dtype,
+        tokenizer_files=_read_tokenizer_files(tokenizer_folder),
+        dtype=compute_dtype(config.precision),
         max_length=max_length,
         max_sequences=config.max_sequences,
-        threads=config.threads or max(1, cores // (config.count + (not takes_turns))),
+        threads=config.threads or max(1, _cores() // cpu_users),
         tensor_parallel=config.tensor_parallel,
-        transport="gloo" if gpu is None or config.kind == "torch" else "ipc" if shared else "nccl",
-        sleeps=shared,
-        gpu_memory=config.gpu_memory or (0.4 if shared else 0.9),
+        on_gpu=on_gpu,
+        transport=transport,
+        sleeps=shares_gpu,
+        gpu_memory=config.gpu_memory or (0.4 if shares_gpu else 0.9),
         verify_weights=config.verify_weights,
         vllm_args=config.vllm_args,
     )
-    each = 0 if gpu is None else config.tensor_parallel
+    if config.cluster_address is None and "WORLD_SIZE" not in os.environ:
+        keep_collectives_on_loopback()  # With several ranks, whatever started them decides that.
+    gpus_each = config.tensor_parallel if on_gpu else 0
     site = None
     if config.uses_ray:
-        taken = visible_gpus()[: _local_learners()]
-        site = RaySite(cluster, count=config.count, gpus_each=each, local_gpus=gpus, learner_gpus=taken)
+        site = RaySite(
+            config.cluster_address,
+            count=config.count,
+            gpus_each=gpus_each,
+            local_gpus=engine_gpus,
+            learner_gpus=visible_gpus()[:learners],
+        )
+        if transport == "nccl" and site.address != "127.0.0.1" and os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
+            raise UsageError(
+                f"NCCL is kept on loopback, so weights cannot reach the Ray cluster at {config.cluster_address}. "
+                "Use torchrun itself, or set NCCL_SOCKET_IFNAME to the cluster's interface."
+            )
 
-    def factory(index: int) -> Callable[[], Engine]:
-        variables = engine_variables(spec)
-        if site is None:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * each : (index + 1) * each])
-        place: Launch = launch_here if site is None else functools.partial(site.launch, index)
+    async def launch(index: int, module: str, more: Mapping[str, str], stop: asyncio.Event) -> Exit:
+        variables = {**engine_variables(spec), **more}
+        if site is not None:
+            return await site.launch(index, module, variables, stop)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(engine_gpus[index * gpus_each : (index + 1) * gpus_each])
+        return await launch_here(module, variables, stop)
 
-        async def launch(module: str, more: Mapping[str, str], stop: asyncio.Event) -> Exit:
-            return await place(module, {**variables, **more}, stop)
+    def make_engine(index: int) -> RemoteEngine:
+        address = "127.0.0.1" if site is None else site.address
+        return RemoteEngine(index, spec, functools.partial(launch, index), address, own_gpu)
 
-        return lambda: RemoteEngine(f"Engine {index}", spec, launch, site.address if site else "127.0.0.1", gpu)
-
-    return pool([factory(index) for index in range(config.count)], takes_turns=takes_turns, dtype=dtype, site=site)
-
-
-def _local_learners() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return EnginePool(
+        [functools.partial(make_engine, index) for index in range(config.count)],
+        takes_turns=takes_turns,
+        stall_seconds=config.stall_seconds,
+        max_restarts=config.max_restarts,
+        publisher=DirectPublisher(spec.dtype),
+        site=site,
+    )
 
 
 def visible_gpus() -> list[str]:
@@ -99,11 +127,8 @@ def visible_gpus() -> list[str]:
     return gpu_names(torch.cuda.device_count())
 
 
-def choose_gpus(config: "EngineConfig", visible: list[str], own: int) -> tuple[bool, list[str]]:
-    """Whether the engine shares this learner's GPU, and the engines' GPUs. The learners have the first ones."""
-    learners = _local_learners()
-    # A lone learner may have chosen any GPU. The plan counts the learners' first.
-    ordered = [visible[own], *visible[:own], *visible[own + 1 :]]
+def choose_gpus(config: EngineSettings, visible: list[str], own: int, learners: int) -> tuple[bool, list[str]]:
+    """Whether the engine shares this learner's GPU, and the engines' GPUs."""
     plan = plan_gpus(config, [len(visible)], [min(learners, len(visible))])
     if plan is None:
         raise UsageError(
@@ -114,17 +139,36 @@ def choose_gpus(config: "EngineConfig", visible: list[str], own: int) -> tuple[b
         )
     if plan.shares:
         return True, [visible[own]]
+    # The plan gives learners the first GPUs, but a lone learner may have chosen any.
+    ordered = [visible[own], *visible[:own], *visible[own + 1 :]]
     return False, [ordered[position] for place in plan.places for position in place.gpus]
 
 
 def engine_variables(spec: EngineSpec) -> dict[str, str]:
-    variables = {"OMP_NUM_THREADS": str(spec.threads)} if spec.transport == "gloo" else {}
+    variables = {}
+    if not spec.on_gpu:
+        variables["OMP_NUM_THREADS"] = str(spec.threads)
     if spec.kind == "vllm":
         # An engine never spans machines, so its own processes can meet on loopback.
-        variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        variables["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or merely asking for a GPU would spoil vLLM's fork.
         variables["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING")
+        # The learner's expandable segments suit neither vLLM's sleeping nor its own all-reduce.
+        variables |= {"PYTORCH_CUDA_ALLOC_CONF": "", "PYTORCH_ALLOC_CONF": ""}
     if spec.transport == "ipc":
-        # CUDA handles are pickled, on a private socket. Sleeping needs vLLM's own allocator, not the learner's.
-        variables |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "PYTORCH_CUDA_ALLOC_CONF": "", "PYTORCH_ALLOC_CONF": ""}
+        variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA handles are pickled, on a private socket.
     return variables
+
+
+def _read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    files = {}
+    for pattern in _TOKENIZER_FILES:
+        for file in folder.glob(pattern):
+            if file.is_file():
+                files[file.name] = file.read_bytes()
+    return files
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

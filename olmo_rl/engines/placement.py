@@ -3,21 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-
-class EngineNeeds(Protocol):
-    """What the plan reads of an `EngineConfig`."""
-
-    count: int
-    tensor_parallel: int
-    take_turns: bool | None
-
-    @property
-    def in_process(self) -> bool: ...
-
-    @property
-    def uses_ray(self) -> bool: ...
+from olmo_rl.engines.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -40,7 +27,7 @@ class GpuPlan:
         return sum(len(place.gpus) for place in self.places)
 
 
-def plan_gpus(engine: EngineNeeds | None, gpus: Sequence[int], learners: Sequence[int]) -> GpuPlan | None:
+def plan_gpus(engine: EngineSettings | None, gpus: Sequence[int], learners: Sequence[int]) -> GpuPlan | None:
     """Places the engines, given how many GPUs each node has, and how many learners each of the first nodes.
 
     Learners have each node's first GPUs. None means that they and the engines do not fit.
@@ -75,7 +62,7 @@ def gpu_names(count: int, environment: Mapping[str, str] = os.environ) -> list[s
     return [name.strip() for name in listed.split(",")][:count]
 
 
-def _shares(engine: EngineNeeds, spare_gpus: int) -> bool:
+def _shares(engine: EngineSettings, spare_gpus: int) -> bool:
     if engine.in_process:
         return True
     if engine.uses_ray or engine.count * engine.tensor_parallel > 1:

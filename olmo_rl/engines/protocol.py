@@ -33,6 +33,18 @@ class Request:
     """Where each sample continues from, if not from the start. They count towards `max_tokens`."""
     urgent: bool = False
     """Served ahead of the other requests, which keep their tokens."""
+    session: str | None = None
+    """Requests of one session continue each other, as the turns of an episode do, so they go to one engine's cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class CacheUse:
+    """How an engine's KV cache fared over some time."""
+
+    peak: float = 0.0
+    """The largest share of it that was in use."""
+    preemptions: int = 0
+    """How often a sample lost its place because the cache was full. Its tokens are kept, and computed again."""
 
 
 class Engine(Protocol):
@@ -55,6 +67,9 @@ class Engine(Protocol):
 
     async def tokens_generated(self) -> int:
         """How many tokens it has drawn since `start`."""
+
+    async def cache_use(self) -> CacheUse:
+        """Since the last call."""
 
     def publish(self, version: int, weights: Weights) -> None:
         """Takes new weights between two decode steps. A paused engine stays paused.

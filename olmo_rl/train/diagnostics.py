@@ -122,6 +122,26 @@ def verifier_timeouts(rows: Rows, setup: Setup) -> str | None:
     )
 
 
+def full_cache(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[-WINDOW:]
+    preemptions = sum(_values(recent, metric_names.ENGINE_PREEMPTIONS))
+    episodes = sum(_values(recent, metric_names.EPISODES))
+    more_room = "raise data_loader.engine.gpu_memory, data_loader.engine.count or data_loader.engine.tensor_parallel"
+    # Not left for a whole window: on a cluster, ten such steps are hours.
+    if preemptions >= max(5, 0.1 * episodes):
+        return (
+            f"The engines' KV cache is too small: {preemptions:.0f} samples lost their place and were computed again, "
+            f"in steps that trained on {episodes:.0f}. Lower data_loader.engine.max_sequences, or {more_room}."
+        )
+    use = _mean(recent, metric_names.ENGINE_CACHE_USE)
+    if len(recent) == WINDOW and use > 0.95:
+        return (
+            f"An engine's KV cache was {use:.0%} full in the last {WINDOW} steps, so samples wait for room, and longer "
+            f"ones will be computed twice. For more room, {more_room}."
+        )
+    return None
+
+
 def idling(rows: Rows, setup: Setup) -> str | None:
     recent = rows[1:][-WINDOW:]  # The first step waits for a whole batch, however the work is split.
     if len(recent) < WINDOW or setup.takes_turns or not _mean(recent, metric_names.TIME_TOTAL):
@@ -160,7 +180,15 @@ def _better_split(setup: Setup, learner_busy: float, engines_busy: float) -> str
 
 
 Check = Callable[[Rows, Setup], str | None]
-CHECKS: tuple[Check, ...] = (truncation, filtering, disagreement, entropy_collapse, verifier_timeouts, idling)
+CHECKS: tuple[Check, ...] = (
+    truncation,
+    filtering,
+    disagreement,
+    entropy_collapse,
+    verifier_timeouts,
+    full_cache,
+    idling,
+)
 
 
 def _has_learned(rows: Rows) -> bool:

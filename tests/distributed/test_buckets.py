@@ -35,7 +35,7 @@ def test_receivers_never_see_a_clean_end_of_weights_that_are_not_whole(names, me
     ended = []
     weights = weights_of([(name, torch.zeros(1)) for name in names], {"a": (1,), "b": (1,)})
     with pytest.raises(UsageError, match=message):
-        fan_out(weights, [lambda feed: ended.append(list(feed.tensors()))], dtype=None, patience=60)
+        fan_out(weights, [lambda feed: ended.append(list(feed.tensors()))], dtype=None, patience=lambda: 60)
     assert not ended
 
 
@@ -55,5 +55,5 @@ def test_a_slow_receiver_holds_back_the_gathering(monkeypatch):
             threading.Event().wait(0.002)
 
     weights = SimpleNamespace(shapes={str(index): (1,) for index in range(30)}, tensors=tensors)
-    assert fan_out(weights, [slow, slow], dtype=None, patience=60) == [None, None]
+    assert fan_out(weights, [slow, slow], dtype=None, patience=lambda: 60) == [None, None]
     assert 2 <= max(alive) <= 4

@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from olmo_rl.engines.embedded import scheduler
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.embedded.model import Model
+from olmo_rl.engines.protocol import CacheUse
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.nn.weights import FolderWeights
@@ -226,6 +227,16 @@ async def test_any_mix_of_requests_in_a_small_cache_gives_the_results_of_a_large
     for request, completions, plain in zip(requests, results, expected, strict=True):
         policy.assert_drew(request, completions)
         assert [(c.tokens, c.finish) for c in completions] == [(c.tokens, c.finish) for c in plain]
+
+
+@pytest.mark.parametrize(("pages", "expected"), [(16, CacheUse(8 / 16, 0)), (6, CacheUse(1.0, 1))])
+@asynchronous
+async def test_cache_use_is_reported_once(policy, pages, expected):
+    """Two samples grow to four pages each."""
+    async with serving(policy, cache_tokens=16 * pages) as engine:
+        await wave(engine, [ask((token,), max_tokens=60) for token in (1, 2)])
+        assert await engine.cache_use() == expected
+        assert await engine.cache_use() == CacheUse(0.0, 0)
 
 
 @asynchronous

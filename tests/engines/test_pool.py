@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 
 import pytest
 import torch
 
 from olmo_rl.distributed import buckets
-from olmo_rl.engines.pool import EnginePool
-from olmo_rl.engines.protocol import Request, Sampling
+from olmo_rl.engines import patience
+from olmo_rl.engines.pool import FIRST_START_ATTEMPTS, EnginePool
+from olmo_rl.engines.protocol import CacheUse, Request, Sampling
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.types import Completion
 from tests.engines.waiting import asynchronous, until
@@ -52,6 +54,9 @@ class Scripted:
     async def tokens_generated(self):
         await self._maybe_stick("tokens_generated")
         return 7
+
+    async def cache_use(self):
+        return CacheUse(len(self.requests) / 4, 3)
 
     def publish(self, version, weights):
         for name, _ in weights.tensors():
@@ -226,7 +231,7 @@ async def test_an_engine_that_answers_but_draws_nothing_is_restarted():
 
 
 @asynchronous
-async def test_a_failed_start_closes_the_other_engines_and_is_not_tried_again():
+async def test_a_refused_start_closes_the_other_engines_and_is_not_tried_again():
     class Broken(Scripted):
         async def start(self):
             raise UsageError("no room")
@@ -236,3 +241,51 @@ async def test_a_failed_start_closes_the_other_engines_and_is_not_tried_again():
     with pytest.raises(UsageError, match="no room"):
         await pool.start()
     assert good.closed and bad.closed and pool.restarts == 0
+
+
+@pytest.mark.parametrize(
+    ("failures", "max_restarts", "restarts"), [(2, 8, 2), (9, 8, FIRST_START_ATTEMPTS - 1), (2, 1, 1)]
+)
+@asynchronous
+async def test_a_failed_first_start_is_tried_again_within_limits(failures, max_restarts, restarts):
+    errors = [RunError("it died\nCUDA out of memory")] * failures
+
+    class Flaky(Scripted):
+        async def start(self):
+            if errors:
+                raise errors.pop()
+
+    pool = EnginePool([Flaky, Scripted], max_restarts=max_restarts)
+    with pytest.raises(RunError, match="CUDA out of memory") if failures > restarts else contextlib.nullcontext():
+        await pool.start()
+    await pool.close()
+    assert pool.restarts == restarts
+
+
+@asynchronous
+async def test_a_session_stays_on_its_engine_while_that_lives_and_cache_use_is_over_all():
+    async with running(2) as (pool, made):
+        turns = [dataclasses.replace(request(f"turn {n}"), session="episode") for n in range(3)]
+        tasks = await submit(pool, made, *turns, request("other"))
+        assert [len(engine.requests) for engine in made] == [3, 1]
+        assert await pool.cache_use() == CacheUse(0.75, 6)
+        made[0].requests["turn 0"][1].set_exception(OSError("gone"))
+        await until(lambda: len(made[1].requests) == 4)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@pytest.mark.parametrize("call", ["pause", "partials", "publish"])
+@asynchronous
+async def test_a_stop_signal_cuts_short_a_wait_for_frozen_engines(call, monkeypatch):
+    monkeypatch.setattr(patience, "HURRIED_SECONDS", 0.1)
+    async with running(3, stall_seconds=3600) as (pool, made):
+        signalled = threading.Event()
+        pool.hurry_when(signalled.is_set)
+        made[0].stuck = made[1].stuck = {call}
+        work = asyncio.to_thread(pool.publish, 1, CountedWeights()) if call == "publish" else getattr(pool, call)()
+        waiting = asyncio.create_task(work)
+        assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        signalled.set()
+        await asyncio.wait_for(waiting, 60)
+        await until(lambda: made[0].closed and made[1].closed)
+        assert not made[2].closed

@@ -1,5 +1,7 @@
 """Plain PyTorch for the compiled CPU kernels that the official vLLM wheel lacks. The rest of vLLM is real."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from vllm import _custom_ops
@@ -60,3 +62,13 @@ ComputeSlotMappingKernel.kernel._impl = map_slots
 
 class Worker(CPUWorker):
     """Naming this class makes vLLM's worker process import this module."""
+
+    def sleep(self, level=1):
+        self._note("sleep")
+
+    def wake_up(self, tags=None):
+        self._note("wake " + " ".join(tags))
+
+    def _note(self, event):
+        with open(os.environ.get("SLEEP_LOG", os.devnull), "a") as log:
+            print(event, file=log)

@@ -60,6 +60,8 @@ FAULTS = [
     ({"val/rho_clipfrac": 0.4}, {}, "disagreement", "40% .*optim.lr"),
     ({"policy/entropy_avg": falling_entropy}, {}, "entropy_collapse", "from 0.41 .*clip_high"),
     ({"verifier/timeouts": 8}, {}, "verifier_timeouts", "10% .*rewards.timeout"),
+    ({"engine/preemptions": 20, "engine/cache_use": 1}, {}, "full_cache", "too small: 20 .*max_sequences"),
+    ({"engine/cache_use": 0.98}, {}, "full_cache", "98% full .*gpu_memory"),
     # The learners have 4 x 0.25 = 1 device's work and the engines 4: 2 + 6 takes 0.67, and 1 + 7 takes 1.
     ({WAITING: 7.5, "time/generation": 10}, {}, "idling", "learner sat idle for 75% .*try 2 .*count=6"),
     ({WAITING: 0, "time/generation": 3}, {}, "idling", "engines sat idle for 70% .*try 6 .*count=2"),

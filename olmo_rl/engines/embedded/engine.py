@@ -21,7 +21,7 @@ from olmo_rl.engines.embedded.rows import Job
 from olmo_rl.engines.embedded.scheduler import Scheduler
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.embedded.threads import release_cpu_threads
-from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.types import Completion, Weights
 
@@ -114,6 +114,9 @@ class TorchEngine:
 
     async def tokens_generated(self) -> int:
         return await self._ask(lambda: self._scheduler.tokens_generated)
+
+    async def cache_use(self) -> CacheUse:
+        return await self._ask(lambda: self._scheduler.take_cache_use())
 
     def publish(self, version: int, weights: Weights) -> None:
         check_weights(weights.shapes, self._config)

@@ -12,6 +12,7 @@ from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.rows import Job, Rows
 from olmo_rl.engines.embedded.sampler import draw, uniforms
 from olmo_rl.engines.embedded.stops import StopStrings
+from olmo_rl.engines.protocol import CacheUse
 
 PREFILL_TOKENS = 1024
 """The most prompt tokens in one pass. It bounds the activations, and the wait for a pause or for new weights."""
@@ -27,6 +28,7 @@ class Scheduler:
         """The unfinished jobs: urgent ones first, then by arrival."""
         self.version: int | None = None
         self.tokens_generated = 0
+        self._fewest_free_pages, self._preemptions = cache.free_pages, 0
 
     def submit(self, job: Job) -> None:
         self.stops.watch(job.request.sampling.stop_strings)
@@ -44,9 +46,15 @@ class Scheduler:
         for row in self.rows.samples:
             self.rows.save(row)
 
-    def weights_changed(self, version: int) -> None:
+    def weights_changed(self, version: int | None) -> None:
+        """None stands for the middle of an update, when no step may run."""
         self.version = version
         self.rows.stale[:] = self.rows.cached > 0
+
+    def take_cache_use(self) -> CacheUse:
+        use = CacheUse(1 - self._fewest_free_pages / len(self.cache.users), self._preemptions)
+        self._fewest_free_pages, self._preemptions = self.cache.free_pages, 0
+        return use
 
     def step(self) -> None:
         """One forward pass: a token for each running sample, and a share of the prompts that are not yet cached."""
@@ -56,9 +64,11 @@ class Scheduler:
         running, counts = self._plan()
         while rows.pages_needed(running, counts) > self.cache.free_pages:
             self._suspend_last()
+            self._preemptions += 1
             running, counts = self._plan()
         starts = rows.cached[running]
         rows.extend(running, counts)
+        self._fewest_free_pages = min(self._fewest_free_pages, self.cache.free_pages)
         attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
         inputs = rows.tokens[running[attention.sequences], attention.positions]
         caught_up = rows.cached[running] == rows.length[running]

@@ -1,64 +1,22 @@
 """An engine's process. It serves one proxy, and ends when that has gone."""
 
 import asyncio
-import functools
 import gc
 import hashlib
-import math
 import os
 import socket
-from array import array
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from olmo_rl.distributed.buckets import Feed
-from olmo_rl.distributed.transport import GlooReceiver, checksums
-from olmo_rl.engines.embedded.engine import TorchEngine
+from olmo_rl.engines.embedded.hosted import HostedTorchEngine
+from olmo_rl.engines.growing import GrowingCompletion
 from olmo_rl.engines.protocol import Request
 from olmo_rl.engines.remote.spec import EngineSpec, HostedEngine
-from olmo_rl.processes.serving import own_address, serve
+from olmo_rl.processes.serving import serve
 from olmo_rl.store.cache import cached_folder
 from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion
-
-
-class HostedTorchEngine(TorchEngine):
-    def __init__(self, spec: EngineSpec, folder: Path) -> None:
-        torch.set_num_threads(spec.threads)
-        super().__init__(
-            spec.hf_config,
-            folder,
-            dtype=spec.dtype,
-            device="cuda" if torch.cuda.is_available() else "cpu",
-            max_sequences=spec.max_sequences,
-            max_length=spec.max_length,
-        )
-        self._verify = spec.verify_weights
-
-    async def connect(self, init_info: dict[str, Any]) -> None:
-        self._receiver = await asyncio.to_thread(GlooReceiver, **init_info, rank=1, address=own_address())
-
-    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        # The engine takes no command during `publish`, so that starts only when the first bucket is here.
-        self._new_feed = functools.partial(Feed, shapes, functools.partial(self.publish, version), math.inf)
-        self._feed: Feed | None = None
-
-    async def receive(self, update_info: dict[str, Any]) -> list[dict[str, int]]:
-        bucket = await asyncio.to_thread(self._receiver.receive, **update_info)
-        self._feed = self._feed or self._new_feed()
-        await asyncio.to_thread(self._feed.put, bucket)
-        return [await asyncio.to_thread(checksums, bucket)] if self._verify else []
-
-    async def finish_update(self) -> None:
-        assert self._feed is not None
-        await asyncio.to_thread(self._feed.put, None)
-        await asyncio.to_thread(self._feed.join)
-        if self._feed.error:
-            raise self._feed.error
 
 
 def _model_folder(spec: EngineSpec) -> Path:
@@ -76,7 +34,8 @@ class Host:
     """Passes calls to its engine, and tells the proxy of new tokens."""
 
     def __init__(self) -> None:
-        self._told: dict[str, list[int]] = {}
+        self._reported: dict[str, list[int]] = {}
+        """For each request and sample, how many of its tokens the proxy has."""
 
     async def start(self, spec: EngineSpec) -> tuple[str, int]:
         folder = _model_folder(spec)
@@ -91,28 +50,24 @@ class Host:
         return socket.gethostname(), os.getpid()
 
     async def generate(self, request: Request, key: str) -> tuple[Completion, ...]:
-        self._told[key] = [len(part.tokens) for part in request.partial] or [0] * len(request.seeds)
+        self._reported[key] = [len(part.tokens) for part in request.partial] or [0] * len(request.seeds)
         try:
             return tuple(map(packed, await self._engine.generate(replace(request, id=key))))
         finally:
-            del self._told[key]
+            del self._reported[key]
 
-    async def news(self) -> dict[str, list[tuple[Any, ...]]]:
-        """For each request and sample: the tokens, log-probs and versions since the last call, and its finish."""
-        news = {}
+    async def new_tokens(self) -> dict[str, list[GrowingCompletion]]:
+        """For each request and sample, what it has drawn since the last call."""
+        new_tokens: dict[str, list[GrowingCompletion]] = {}
         for key, parts in (await self._engine.partials()).items():
-            if told := self._told.get(key):
-                news[key] = [
-                    (
-                        array("q", part.tokens[n:]),
-                        array("d", part.logprobs[n:]),
-                        array("q", part.versions[n:]),
-                        part.finish,
-                    )
-                    for part, n in zip(parts, told, strict=True)
-                ]
-                self._told[key] = [max(n, len(part.tokens)) for part, n in zip(parts, told, strict=True)]
-        return news
+            reported = self._reported.get(key)
+            if reported is None:  # It has returned meanwhile.
+                continue
+            new_tokens[key] = []
+            for index, part in enumerate(parts):
+                new_tokens[key].append(GrowingCompletion.copy_of(part, start=reported[index]))
+                reported[index] = max(reported[index], len(part.tokens))
+        return new_tokens
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_engine"], name)

@@ -6,9 +6,7 @@ import contextlib
 import itertools
 import logging
 import threading
-from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,48 +14,38 @@ import torch
 from olmo_rl.distributed.buckets import buckets
 from olmo_rl.distributed.transport import GlooSender, Sender, checksums
 from olmo_rl.engines.checks import check_request, check_weights
-from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.growing import GrowingCompletion
+from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.engines.remote.spec import EngineSpec
 from olmo_rl.engines.vllm.senders import IpcSender, NcclSender
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.processes.peer import Launch, Peer
-from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion, Weights
 
 log = logging.getLogger(__name__)
 
-NEWS_SECONDS = 1.0
+FOLLOW_SECONDS = 1.0
+"""How old our copy of the tokens may be, and so what an engine's death costs."""
 START_SECONDS = 1800.0
 """Generous, since vLLM may compile the model."""
-
-
-@dataclass(slots=True)
-class _Sample:
-    """Our copy of a completion under way, which outlives the engine."""
-
-    tokens: "array[int]"
-    logprobs: "array[float]"
-    versions: "array[int]"
-    finish: Any
-
-    def completion(self) -> Completion:
-        return packed(Completion(self.tokens, self.logprobs, self.versions, self.finish))  # type: ignore[arg-type]
 
 
 class RemoteEngine:
     """Once its process has gone, `partials` gives the last known tokens, and other calls raise RunError."""
 
-    def __init__(self, name: str, spec: EngineSpec, launch: Launch, address: str, gpu: int | None = None) -> None:
+    def __init__(self, index: int, spec: EngineSpec, launch: Launch, address: str, gpu: int | None = None) -> None:
         """The process reaches us at `address`. `gpu` is the learner's."""
         self._spec, self._launch, self._address, self._gpu = spec, launch, address, gpu
-        self._peer = Peer(name)
+        self._index = index
+        self._peer = Peer(f"Engine {index}")
         self._sender: Sender | None = None
         self._follower: asyncio.Task[None] | None = None
-        # Ids may be used again at once; keys never are, so late news cannot reach the wrong request.
+        # Ids may be used again at once; keys never are, so late tokens cannot reach the wrong request.
         self._numbers = itertools.count()
         self._keys: dict[str, str] = {}
-        self._samples: dict[str, list[_Sample]] = {}
-        self._news_lock = asyncio.Lock()
+        self._copies: dict[str, list[GrowingCompletion]] = {}
+        """Of the completions under way, by key. They outlive the engine."""
+        self._fetching = asyncio.Lock()
         self.pid: int | None = None
 
     async def start(self) -> None:
@@ -86,20 +74,18 @@ class RemoteEngine:
         if request.id in self._keys:
             raise UsageError(f"Request '{request.id}' is already running: give each request its own id.")
         key = self._keys[request.id] = f"{request.id}#{next(self._numbers)}"
-        self._samples[key] = [
-            _Sample(array("q", part.tokens), array("d", part.logprobs), array("q", part.versions), part.finish)
-            for part in request.partial or [Completion()] * len(request.seeds)
-        ]
+        starts = request.partial or [Completion()] * len(request.seeds)
+        self._copies[key] = [GrowingCompletion.copy_of(part) for part in starts]
         try:
             return await self._peer.call("generate", request, key)
         finally:
             if not self._peer.failure:
-                del self._keys[request.id], self._samples[key]
+                del self._keys[request.id], self._copies[key]
 
     async def partials(self) -> dict[str, tuple[Completion, ...]]:
         with contextlib.suppress(RunError):
-            await asyncio.shield(self._fetch_news())
-        return {name: tuple(sample.completion() for sample in self._samples[key]) for name, key in self._keys.items()}
+            await asyncio.shield(self._fetch_new_tokens())
+        return {name: tuple(copy.so_far() for copy in self._copies[key]) for name, key in self._keys.items()}
 
     async def pause(self) -> None:
         await self._peer.call("pause")
@@ -111,13 +97,16 @@ class RemoteEngine:
     async def tokens_generated(self) -> int:
         return await self._peer.call("tokens_generated")
 
+    async def cache_use(self) -> CacheUse:
+        return await self._peer.call("cache_use")
+
     def publish(self, version: int, weights: Weights) -> None:
         check_weights(weights.shapes, self._spec.hf_config)
         if self._sender is None or self._peer.failure:
             raise RunError(self._peer.failure or f"{self._peer.name} has not been started.")
         try:
             self._free_gpu()
-            self._submit("begin_update", version, dict(weights.shapes)).result()
+            self._submit("begin_update", version).result()
             for bucket in buckets(weights, self._spec.dtype):
                 received = self._submit("receive", self._sender.update_info(bucket))
                 self._sender.send(bucket)
@@ -145,7 +134,7 @@ class RemoteEngine:
         device = torch.device(f"cuda:{self._gpu}")
         if self._spec.transport == "ipc":
             return IpcSender(device)
-        return NcclSender(self._address, self._spec.tensor_parallel, device)
+        return NcclSender(self._address, self._spec.tensor_parallel, device, self._index)
 
     def _free_gpu(self) -> None:
         """An engine on the learner's GPU needs the memory that PyTorch keeps for later."""
@@ -166,18 +155,15 @@ class RemoteEngine:
     async def _follow(self) -> None:
         with contextlib.suppress(RunError):
             while True:
-                await asyncio.sleep(NEWS_SECONDS)
+                await asyncio.sleep(FOLLOW_SECONDS)
                 if self._keys:
-                    await self._fetch_news()
+                    await self._fetch_new_tokens()
 
-    async def _fetch_news(self) -> None:
-        async with self._news_lock:
-            for key, news in (await self._peer.call("news")).items():
-                for sample, (tokens, logprobs, versions, finish) in zip(self._samples.get(key, ()), news, strict=False):
-                    sample.tokens += tokens
-                    sample.logprobs += logprobs
-                    sample.versions += versions
-                    sample.finish = finish
+    async def _fetch_new_tokens(self) -> None:
+        async with self._fetching:
+            for key, additions in (await self._peer.call("new_tokens")).items():
+                for copy, addition in zip(self._copies.get(key, ()), additions, strict=False):
+                    copy.extend(addition)
 
 
 def _on_daemon_thread(function: Callable[[], Any]) -> asyncio.Future[None]:

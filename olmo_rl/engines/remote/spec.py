@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.types import Completion
 
 
@@ -21,6 +21,7 @@ class EngineSpec:
     max_sequences: int
     threads: int
     tensor_parallel: int
+    on_gpu: bool
     transport: Literal["gloo", "nccl", "ipc"]
     sleeps: bool
     """It frees its GPU memory while paused."""
@@ -38,9 +39,11 @@ class HostedEngine(Protocol):
     async def pause(self) -> None: ...
     async def resume(self) -> None: ...
     async def tokens_generated(self) -> int: ...
+    async def cache_use(self) -> CacheUse: ...
 
     async def connect(self, init_info: dict[str, Any]) -> None: ...
-    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None: ...
+    async def begin_update(self, version: int) -> None:
+        """From here until `finish_update`, it draws no token."""
 
     async def receive(self, update_info: dict[str, Any]) -> list[dict[str, int]]:
         """Takes one bucket. With `verify_weights`, returns the checksums of what each worker was given."""

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +16,17 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from olmo_rl.engines.checks import starting_completions
 from olmo_rl.engines.embedded.stops import StopStrings
-from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.growing import GrowingCompletion
+from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.engines.remote.spec import EngineSpec
-from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.engines.vllm.arguments import engine_arguments
+from olmo_rl.engines.vllm.statistics import CacheLogger
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.processes.child import scratch_folder
 from olmo_rl.types import Completion
 
 LOWEST_TEMPERATURE = 0.01
 """vLLM silently raises a lower one, other than 0, to this."""
-
-
-@dataclass(slots=True)
-class _Sample:
-    tokens: list[int]
-    logprobs: list[float]
-    versions: list[int]
-    finish: Any
-
-    def completion(self) -> Completion:
-        return Completion(tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), self.finish)
 
 
 class VllmEngine:
@@ -45,7 +35,8 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec, folder: Path) -> None:
         self._spec, self._folder = spec, folder
         self._stops = StopStrings(folder, spec.hf_config.vocab_size)
-        self._open: dict[str, list[_Sample]] = {}
+        self._open: dict[str, list[GrowingCompletion]] = {}
+        self._cache = CacheLogger()
         self._numbers = itertools.count()
         self._drawn = self._updates = self._version = self._next_version = 0
         # Samples wait here and not in vLLM, to get the cache salt of the weights that they start on. Urgent ones have
@@ -57,50 +48,23 @@ class VllmEngine:
         self._settling = asyncio.Lock()
 
     async def start(self) -> None:
-        spec = self._spec
-        arguments = {
-            "model": str(self._folder),
-            "load_format": "dummy",
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",
-            "dtype": str(spec.dtype).removeprefix("torch."),
-            "max_model_len": spec.max_length,
-            "max_num_seqs": 2 * spec.max_sequences,
-            "tensor_parallel_size": spec.tensor_parallel,
-            "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",
-            "gpu_memory_utilization": spec.gpu_memory,
-            "enable_sleep_mode": spec.sleeps and spec.transport == "ipc",
-            "enable_prefix_caching": True,
-            # On a CPU, vLLM dies when it splits the prefill of a seeded request.
-            **({"enable_chunked_prefill": False} if spec.transport == "gloo" else {}),
-            "scheduling_policy": "priority",
-            "logprobs_mode": "processed_logprobs",  # The default ignores temperature.
-            "disable_log_stats": True,
-            "weight_transfer_config": {"backend": spec.transport},
-            "worker_extension_cls": "olmo_rl.engines.vllm.worker.LoadRecorder",
-        }
-        for name in spec.vllm_args:
-            if name not in AsyncEngineArgs.__dataclass_fields__:
-                raise UsageError(
-                    f"engine.vllm_args: vLLM has no argument '{name}'. "
-                    + suggest(name, AsyncEngineArgs.__dataclass_fields__)
-                )
         os.environ["VLLM_RPC_BASE_PATH"] = str(scratch_folder())
         # On a CPU, making the config overwrites a start method that the user chose.
         chosen = {name: value for name, value in os.environ.items() if name == "VLLM_WORKER_MULTIPROC_METHOD"}
-        config = AsyncEngineArgs(**{**arguments, **spec.vllm_args}).create_engine_config()
+        config = AsyncEngineArgs(**engine_arguments(self._spec, self._folder)).create_engine_config()
         os.environ.update(chosen)
-        self._llm = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
-        await self._llm.collective_rpc("record_loads", args=(spec.verify_weights,))
+        try:
+            self._llm = AsyncLLM.from_vllm_config(config, disable_log_stats=True, stat_loggers=[lambda *_: self._cache])
+        except RuntimeError as error:
+            # vLLM's core has printed the cause. Our own traceback would push that out of the lines that are quoted.
+            raise RunError(f"vLLM did not start: {error}") from None
+        await self._llm.collective_rpc("record_loads", args=(self._spec.verify_weights,))
 
     async def generate(self, request: Request) -> tuple[Completion, ...]:
         if 0 < request.sampling.temperature < LOWEST_TEMPERATURE:
             raise UsageError(f"vLLM cannot sample below temperature {LOWEST_TEMPERATURE}. Use that, or 0 for greedy.")
         self._stops.watch(request.sampling.stop_strings)
-        samples = self._open[request.id] = [
-            _Sample(list(part.tokens), list(part.logprobs), list(part.versions), part.finish)
-            for part in starting_completions(request)
-        ]
+        samples = self._open[request.id] = [GrowingCompletion.copy_of(part) for part in starting_completions(request)]
         tasks = [
             asyncio.create_task(self._draw(request, seed, sample))
             for seed, sample in zip(request.seeds, samples, strict=True)
@@ -108,14 +72,14 @@ class VllmEngine:
         ]
         try:
             await asyncio.gather(*tasks)
-            return tuple(sample.completion() for sample in samples)
+            return tuple(sample.so_far() for sample in samples)
         finally:
             del self._open[request.id]
             for task in tasks:
                 task.cancel()
 
     async def partials(self) -> dict[str, tuple[Completion, ...]]:
-        return {name: tuple(sample.completion() for sample in samples) for name, samples in self._open.items()}
+        return {name: tuple(sample.so_far() for sample in samples) for name, samples in self._open.items()}
 
     async def pause(self) -> None:
         self._paused = True
@@ -129,10 +93,13 @@ class VllmEngine:
         await self._llm.check_health()
         return self._drawn
 
+    async def cache_use(self) -> CacheUse:
+        return self._cache.take()
+
     async def connect(self, init_info: dict[str, Any]) -> None:
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
 
-    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    async def begin_update(self, version: int) -> None:
         self._updating, self._next_version = True, version
         await self._settle()
         await self._llm.start_weight_update()
@@ -163,8 +130,9 @@ class VllmEngine:
                 self._halted = False
                 if self._updates:
                     self._serving.set()
-            elif self._spec.sleeps and not self._asleep:
+            elif self._spec.sleeps and "weights" not in self._asleep:
                 # Drops the KV cache and moves the weights to main memory. Kept requests are computed again on waking.
+                self._cache.note_sleep()
                 await self._llm.sleep(level=1, mode="keep")
                 self._asleep = {"weights", "kv_cache"}
 
@@ -186,7 +154,7 @@ class VllmEngine:
             await self._llm.wake_up(sorted(tags & self._asleep))
             self._asleep -= tags
 
-    async def _draw(self, request: Request, seed: int, sample: _Sample) -> None:
+    async def _draw(self, request: Request, seed: int, sample: GrowingCompletion) -> None:
         sampling = request.sampling
         if sample.tokens:
             # The same seed would use again the random numbers that drew the first tokens.
@@ -214,13 +182,11 @@ class VllmEngine:
                     if sample.finish:
                         return
 
-    def _extend(self, sample: _Sample, delta: Any, stop_strings: tuple[str, ...]) -> None:
+    def _extend(self, sample: GrowingCompletion, delta: Any, stop_strings: tuple[str, ...]) -> None:
         if delta.finish_reason not in (None, "stop", "length"):
             raise RunError(f"vLLM ended a request with '{delta.finish_reason}'.")
         for token, logprob in zip(delta.token_ids, delta.logprobs.logprobs, strict=True):
-            sample.tokens.append(token)
-            sample.logprobs.append(logprob)
-            sample.versions.append(self._version)
+            sample.append(token, logprob, self._version)
             self._drawn += 1
             # Not left to vLLM, which would miss a string that began before a partial completion was taken up again.
             if stop_strings and self._stops.may_end[token]:

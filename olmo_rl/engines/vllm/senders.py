@@ -5,7 +5,9 @@ default group, so these speak to its worker-side classes directly, a bucket at a
 """
 
 import base64
+import functools
 import pickle
+import threading
 from typing import Any
 
 import torch
@@ -19,8 +21,10 @@ from olmo_rl.errors import RunError
 class NcclSender:
     """To an engine on other GPUs."""
 
-    def __init__(self, address: str, receivers: int, device: torch.device) -> None:
-        self._listener, self._device = listen(address), device
+    def __init__(self, address: str, receivers: int, device: torch.device, engine_index: int) -> None:
+        self._listener, self._device, self._engine_index = listen(address), device, engine_index
+        self._closed = False
+        self._queuing = threading.Lock()
         self._communicator: Any = None
         self.init_info: dict[str, Any] = {
             "master_address": address,
@@ -31,6 +35,7 @@ class NcclSender:
         }
 
     def connect(self) -> None:
+        # Importing vLLM changes some of Inductor's settings, in this rank alone: look here if it compiles differently.
         from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
         from vllm.distributed.utils import StatelessProcessGroup
 
@@ -39,8 +44,9 @@ class NcclSender:
             info["master_address"], info["master_port"], 0, info["world_size"], listen_socket=self._listener
         )
         torch.cuda.set_device(self._device)
-        # A stream of its own: a broadcast to a frozen engine must not hold up the learner's kernels.
-        self._stream = torch.cuda.Stream(self._device)
+        # NCCL takes its buffers from outside PyTorch's cache, which by the time of a restart may hold all that is free.
+        torch.cuda.empty_cache()
+        self._stream = _stream_for(self._device, self._engine_index)
         with torch.cuda.stream(self._stream):
             self._communicator = PyNcclCommunicator(group, device=self._device)
         if self._communicator.disabled:
@@ -54,13 +60,30 @@ class NcclSender:
             tensors = [tensor.to(self._device) for _, tensor in bucket]
             self._stream.wait_stream(torch.cuda.default_stream(self._device))
             for tensor in tensors:
-                self._communicator.broadcast(tensor, src=0, stream=self._stream)
+                with self._queuing:
+                    if self._closed:
+                        raise RunError("The engine's link was closed.")
+                    self._communicator.broadcast(tensor, src=0, stream=self._stream)
             self._stream.synchronize()
 
     def close(self) -> None:
         self._listener.close()
+        # vLLM marks a communicator as gone only after freeing it, so no broadcast may be queued from here on. One that
+        # holds the lock for long is waiting for a frozen engine, and only the abort will end it.
+        self._closed = True
+        if self._queuing.acquire(timeout=1.0):
+            self._queuing.release()
         if self._communicator is not None:
             self._communicator.destroy()  # This aborts, so it also ends a broadcast under way.
+
+
+@functools.cache
+def _stream_for(device: torch.device, engine_index: int) -> torch.cuda.Stream:
+    """A broadcast to a frozen engine must hold up neither the learner's kernels nor another engine's weights.
+
+    PyTorch hands out 32 streams in turn, so with a new one at each restart, engines would come to share them.
+    """
+    return torch.cuda.Stream(device)
 
 
 class IpcSender:

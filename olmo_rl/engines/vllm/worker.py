@@ -51,7 +51,7 @@ class GlooTransfer(WeightTransferEngine):
 WeightTransferEngineFactory.register_engine("gloo", GlooTransfer)
 
 
-class LoadRecorder:
+class WorkerExtension:
     """Mixed into vLLM's worker. It sees what the model is given, whichever transfer brought it."""
 
     weight_transfer_engine: Any
@@ -81,5 +81,7 @@ class LoadRecorder:
         loaded, self._loaded_parameters = self._loaded_parameters, set()
         names: dict[int, list[str]] = {}
         for name, parameter in self.weight_transfer_engine.model.named_parameters(remove_duplicate=False):
-            names.setdefault(parameter.data_ptr(), []).append(name)
+            # Quantization adds parameters, such as `weight_scale`, that it computes and no update holds.
+            if name.endswith(("weight", "bias")):
+                names.setdefault(parameter.data_ptr(), []).append(name)
         return [aliases[0] for aliases in names.values() if loaded.isdisjoint(aliases)]

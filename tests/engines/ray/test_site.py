@@ -154,7 +154,7 @@ async def test_signals_to_the_group_spare_the_engines_and_kill_9_of_the_driver_l
                 os.killpg(driver.pid, number)
                 assert driver.stdout.readline() == f"{number.name} 3 0\n"
             (engine,) = engine_processes(psutil.Process(driver.pid))
-            actor, rays_keeper = engine.parents()[1], psutil.Process(os.getsid(raylet.pid))
+            actor, rays_keeper = engine.parents()[2], psutil.Process(os.getsid(raylet.pid))
             engine.suspend()
             # The worst order: the actor has time to end by itself, and kills the engine's keeper as it does.
             rays_keeper.suspend()

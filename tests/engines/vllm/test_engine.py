@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from olmo_rl.distributed import buckets
 from olmo_rl.engines import layout
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.engines.protocol import Request, Sampling
-from olmo_rl.errors import UsageError
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from tests.engines import vllm_on_cpu
 from tests.engines.waiting import as_tuples, asynchronous
@@ -67,6 +68,8 @@ async def follows_two_versions(name, settings, *, device="cpu", tolerance=1e-4, 
             await spanning,
             await pool.generate(Request("b", PROMPT, (1,), Sampling(8, temperature=0.7))),
         )
+        use = await pool.cache_use()
+        assert 0 < use.peak < 1 and use.preemptions == 0  # Going to sleep does not count.
         # More prompt tokens than one step takes.
         crowd = [Request(f"c{token}", (token,) * 900, (0,), Sampling(1)) for token in range(8)]
         assert all(len(one.tokens) == 1 for (one,) in await asyncio.gather(*map(pool.generate, crowd)))
@@ -93,11 +96,14 @@ async def test_each_architecture_takes_weights_one_tensor_at_a_time(name, on_cpu
 
 
 @asynchronous
-async def test_a_sleeping_engine_takes_weights_and_computes_its_kept_requests_again(on_cpu, monkeypatch):
+async def test_a_sleeping_engine_takes_weights_and_computes_its_kept_requests_again(on_cpu, monkeypatch, tmp_path):
     """On a CPU, vLLM's scheduler and executor go to sleep as on a GPU, though no memory is freed."""
     spec = layout.EngineSpec
     monkeypatch.setattr(layout, "EngineSpec", lambda **fields: dataclasses.replace(spec(**fields), sleeps=True))
+    monkeypatch.setenv("SLEEP_LOG", str(tmp_path / "log"))
     await follows_two_versions("tiny", vllm_on_cpu.SETTINGS, recomputes=True)
+    # Still paused after the update, it gives the learner the room of its weights again.
+    assert (tmp_path / "log").read_text().splitlines() == ["sleep", "wake weights", "sleep", "wake kv_cache weights"]
 
 
 @pytest.mark.full
@@ -114,6 +120,16 @@ async def test_an_unknown_argument_is_named(on_cpu):
         await config.build(load_hf_config("tiny"), model_folder("tiny"), max_length=64).start()
 
 
+@pytest.mark.full
+@asynchronous
+async def test_a_failed_start_quotes_its_cause(on_cpu):
+    """vLLM's own error says only "see root cause above"."""
+    arguments = {**vllm_on_cpu.VLLM_ARGS, "kv_cache_memory_bytes": 1024}
+    config = EngineConfig(**{**vllm_on_cpu.SETTINGS, "vllm_args": arguments}, max_restarts=0)
+    with pytest.raises(RunError, match=r"(?s)Its output ended with:.*No available memory for the cache"):
+        await config.build(load_hf_config("tiny"), model_folder("tiny"), max_length=1024).start()
+
+
 @pytest.mark.gpu
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
@@ -127,6 +143,8 @@ async def test_an_unknown_argument_is_named(on_cpu):
 )
 @asynchronous
 async def test_on_gpus(gpus, settings):
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip("needs vLLM")
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
     settings = {"kind": "vllm", "precision": "bfloat16", "gpu_memory": 0.2, **settings}
