@@ -47,7 +47,8 @@ def context(completion, ground_truth, truncated, messages):
 
 
 def broken_comparison(completion, ground_truth):
-    from olmo_rl.rewards import grading, symbolic
+    from olmo_rl.rewards import grading
+    from olmo_rl.rewards.equivalence import symbolic
 
-    symbolic.verify = None
+    symbolic.same_formula = None
     return grading.math(completion, ground_truth)

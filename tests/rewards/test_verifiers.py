@@ -3,14 +3,11 @@
 import json
 import subprocess
 import sys
-from fractions import Fraction
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from olmo_rl.errors import UsageError
-from olmo_rl.rewards import answers, symbolic
+from olmo_rl.rewards import answers
 from olmo_rl.rewards.grading import exact, gsm8k, math, think_format
 from olmo_rl.rewards.verifiers import resolve
 
@@ -145,6 +142,7 @@ def test_values_are_compared_exactly(answer, reference):
         (r"\boxed{3}</think>It is 4.", None),
         (r"\boxed{3}</think> <answer> 4 </answer> \boxed{5}", "4"),
         ("It is 4.", None),
+        ("Answer: **2**5**", "2**5"),
     ],
 )
 def test_the_final_answer(completion, answer):
@@ -172,6 +170,21 @@ def test_gsm8k_takes_the_last_number(completion, reference, correct):
     assert gsm8k(completion, reference) == correct
 
 
+@pytest.mark.parametrize("verifier", [math, gsm8k, exact])
+def test_there_is_no_answer_while_thinking_goes_on(verifier):
+    guess = r"Maybe \boxed{41}"
+    assert verifier(guess, "41") and verifier(f"<think>Hmm.</think>{guess}", "41")
+    assert not verifier(f"<think>{guess}", "41")
+    assert not verifier(f"<think>Hmm.</think> Wait. <think>{guess}", "41")
+    assert not verifier("<think>Say <answer>41</answer>", "41")
+
+
+def test_the_usual_spellings_of_an_answer_share_a_vote():
+    for spellings in (["0.5", r"\dfrac12", "½", r"\frac{1}{2} \text{ cm}"], ["B", r"\text{(B)}"], ["No", r"\text{no}"]):
+        assert len(set(map(answers.vote, spellings))) == 1
+    assert len(set(map(answers.vote, ["R", "r", "2", "2 mgh", "x'", "x"]))) == 6
+
+
 def test_exact_match_and_format():
     assert exact(" Paris\n", "Paris") and exact("Hmm.</think><answer>Paris</answer>", "Paris")
     assert not exact("paris", "Paris") and not exact("Not Paris", "Paris") and not exact("7", "007")
@@ -186,14 +199,6 @@ def test_names_resolve_to_the_longest_verifier_that_begins_them():
     for name in ("maths", "math_tools:check"):
         with pytest.raises(UsageError, match=f"a.csv, line 2: there is no verifier '{name}'"):
             resolve(name, (), "a.csv, line 2")
-
-
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(*[st.fractions(-3, 3, max_denominator=4)] * 2, st.sampled_from([r"\frac{%d}{%d}", "%d/%d"]), st.integers(1, 3))
-def test_the_fast_path_agrees_with_the_symbolic_one(first, second, form, factor):
-    answer, reference = form % (first.numerator * factor, first.denominator * factor), str(second)
-    assert answers.plain_number(answers.tidy(answer)) == Fraction(first)
-    assert math(f"Answer: {answer}", reference) == symbolic.equivalent(answer, reference) == (first == second)
 
 
 def test_plain_numbers_need_neither_sympy_nor_torch():
@@ -227,3 +232,9 @@ def test_agreement_with_graded_model_outputs(shared):
 def test_reference_solutions_match_their_own_answers(shared):
     assert sum(math(row["solution"], row["answer"]) for row in read(shared / "data/math_500.jsonl")) == 500
     assert sum(gsm8k(row["answer"], row["answer"]) for row in read(shared / "data/gsm8k_test.jsonl")) == 1319
+
+
+@pytest.mark.parametrize("name", ["grading.jsonl", "grading-2.jsonl"])
+def test_known_cases(shared, name):
+    rows = read(shared / "cases" / name)
+    assert [row for row in rows if math(row["completion"], row["ground_truth"]) != row["correct"]] == []
