@@ -1,5 +1,8 @@
 """The one training core: `forward`, `forward_backward` and `optim_step`, with no `Trainer`."""
 
+import dataclasses
+import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +15,7 @@ import torch
 from olmo_core.distributed import checkpoint
 from torch import Tensor
 
+from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.accumulator import GradientAccumulator
 from olmo_rl.learner.config import LearnerConfig
@@ -23,7 +27,11 @@ from olmo_rl.learner.weights import MergedWeights, whole
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
+from olmo_rl.store.integrity import require_whole, write_checksums
+from olmo_rl.store.model_record import recorded_precision, write_model_record
 from olmo_rl.types import Datum, Visit, Weights
+
+log = logging.getLogger(__name__)
 
 CustomLoss = Callable[[Sequence[Datum], list[Tensor]], tuple[Tensor, Mapping[str, Any]]]
 """From the data and their log-probs to one loss and its metrics."""
@@ -59,6 +67,11 @@ class Learner:
     """A model in training. Under torchrun every rank makes the same calls with the same whole list of data.
 
     With `scalar_head`, the model gives a score wherever it would give a log-prob, and ignores the target's id.
+
+        learner = LearnerConfig().build(ModelConfig("tiny"))
+        datum = Datum([1, 2, 3], {"target_tokens": [2, 3, 4], "weights": [0, 1, 1]})
+        learner.forward_backward([datum], "cross_entropy")
+        learner.optim_step(lr=1e-3)
     """
 
     def __init__(self, config: LearnerConfig, model: ModelConfig, *, scalar_head: bool = False):
@@ -193,13 +206,31 @@ class Learner:
         if any(self.ranks.gather(target.exists(), everyone=True)):
             raise UsageError(f"{folder} already holds a saved state. Give a new folder.")
         checkpoint.save_state_dict(target, self.state_dict())
+        if self._control.rank == 0:
+            write_model_record(Path(folder), dataclasses.asdict(self.model_config), self._precision)
+        write_checksums(Path(folder), self._control)
 
     def load_state(self, folder: str | Path, *, optim: bool = True) -> None:
         """Reads a `save_state` folder or a run's `step{N}` folder, written by any number of ranks."""
         check_saved_shapes(Path(folder), self._trained)
+        require_whole(Path(folder), self._control)
+        saved = recorded_precision(Path(folder)) or self._precision
+        if saved != self._precision and self.model_config.lora is None and self._control.rank == 0:
+            log.warning(
+                f"{folder} was trained in {saved}, and this learner computes in {self._precision}, which changes "
+                f"what the model says. To go on as before, build it with precision='{saved}'."
+            )
         state = self.state_dict(optim)
         checkpoint.load_state_dict(Path(folder, "model_and_optim"), state)
         self.load_state_dict(state)
+
+    @functools.cached_property
+    def _control(self) -> ControlGroup:
+        return ControlGroup()
+
+    @property
+    def _precision(self) -> str:
+        return str(self.policy.dtype).removeprefix("torch.")
 
     def export(self, folder: str | Path, *, merge: bool = False, chat_template: str | None = None) -> None:
         """Writes a Hugging Face model. Under LoRA it writes a PEFT adapter, unless `merge`."""

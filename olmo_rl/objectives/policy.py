@@ -44,7 +44,7 @@ class PolicyLossConfig(Config):
     PolicyLossConfig(name="gspo", average="sequence", settings={"epsilon_high": 5e-4})
     """
 
-    name: str = field(default="dapo", metadata=holds(PathKind.FUNCTION, builtin=POLICY_LOSSES))
+    name: str | Callable[..., Any] = field(default="dapo", metadata=holds(PathKind.FUNCTION, builtin=POLICY_LOSSES))
     """`dapo`, `cispo`, `gspo`, `sapo`, `dppo`, `dppo_kl`, or your own as `file.py:name`."""
     clip_low: float = 0.2
     """DAPO clips the ratio below 1 minus this."""
@@ -100,7 +100,7 @@ class PolicyLossConfig(Config):
 
     @property
     def is_built_in(self) -> bool:
-        return self.name in POLICY_LOSSES
+        return isinstance(self.name, str) and self.name in POLICY_LOSSES
 
     def warnings(self) -> list[str]:
         """Of settings that are allowed, but seldom meant."""

@@ -8,6 +8,7 @@ from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.store.audit_samples import SampleAudit
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
+from olmo_rl.store.integrity import find_damage
 from olmo_rl.store.metrics import read_metrics
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups
 from olmo_rl.store.witness import read_witness_record
@@ -100,6 +101,9 @@ class _RunAudit:
 
     def _check_checkpoint(self, step: int) -> Iterator[str]:
         checkpoint = self._folder.checkpoint(step)
+        if damage := find_damage(checkpoint):
+            yield f"it is damaged: {damage}"
+            return
         if (self._folder.path / "replay.json").exists():
             return  # A replay samples nothing, so it has no ledger.
         saved = read_groups(checkpoint / LEDGER_FILE, SavedLedger)

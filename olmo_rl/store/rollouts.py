@@ -1,6 +1,8 @@
 """Groups on disk: Parquet with one row an episode, for a step's rollouts and for a checkpoint's ledger."""
 
 import dataclasses
+import functools
+import io
 import itertools
 import json
 from dataclasses import dataclass, field
@@ -59,6 +61,8 @@ _DEFAULTS: dict[str, Any] = {"row_id": None, "columns": "{}", "parts": [], "turn
 _EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault")
 _PER_TOKEN = {"prompt_tokens": "i", "tokens": "i", "logprobs": "f", "versions": "i"}
 """These columns pass through arrays, by type code: a large step has too many numbers to handle one at a time."""
+_LARGE_TOKENS = 4_000_000
+_ROW_GROUP_TOKENS = 500_000
 _OUTCOMES = ("trained", "finished", "running", "filtered", "failed")
 
 
@@ -108,11 +112,30 @@ def encode_groups(record: StepRollouts | SavedLedger) -> bytes:
             rows += [row for group in value for row in _rows(name, group)]
         else:
             header[name] = value
-    columns = [_column([row[column.name] for row in rows], column) for column in SCHEMA]
-    table = pa.table(columns, SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)}))
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-    return sink.getvalue().to_pybytes()
+    schema = SCHEMA.with_metadata({_HEADER_KEY: json.dumps(header)})
+    tokens = sum(len(row["tokens"]) for row in rows)
+    compression = dict.fromkeys(_leaf_names(), "zstd")
+    if tokens > _LARGE_TOKENS:
+        # Compressing these would save two fifths of the file, and take three times as long as all the rest.
+        compression |= dict.fromkeys(["tokens.list.element", "logprobs.list.element", "text"], "none")
+    sink = io.BytesIO()
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with pq.ParquetWriter(sink, schema, compression=compression, **options) as writer:
+        # A little at a time, so that the writer's scratch arrays stay in the processor's cache.
+        at_once = max(1, len(rows) * _ROW_GROUP_TOKENS // max(1, tokens))
+        for start in range(0, len(rows), at_once):
+            part = rows[start : start + at_once]
+            columns = [_column([row[column.name] for row in part], column) for column in SCHEMA]
+            writer.write_table(pa.table(columns, schema))
+    return sink.getvalue()
+
+
+@functools.cache
+def _leaf_names() -> list[str]:
+    """Parquet's own names for the columns, by which it takes settings: a list's is that of its elements."""
+    sink = io.BytesIO()
+    pq.write_table(SCHEMA.empty_table(), sink)
+    return [column.path for column in pq.read_metadata(sink).schema]
 
 
 def read_table(path: Path, columns: list[str] | None = None) -> tuple[dict[str, Any], pa.Table]:
@@ -145,7 +168,10 @@ def read_groups(path: Path, kind: type[Record]) -> Record:
 
 def _column(values: list[Any], column: pa.Field) -> pa.Array:
     if column.name in _PER_TOKEN:
-        values = [np.asarray(value, _PER_TOKEN[column.name]) for value in values]
+        ends = np.cumsum([0, *map(len, values)], dtype=np.int32)
+        # An empty tuple has no type of its own.
+        numbers = np.concatenate(values, dtype=_PER_TOKEN[column.name], casting="unsafe")
+        return pa.ListArray.from_arrays(ends, numbers)
     return pa.array(values, column.type)
 
 
@@ -166,7 +192,7 @@ def _rows(outcome: str, group: Group) -> list[dict[str, Any]]:
         "messages": json.dumps([dict(message) for message in prompt.messages]),
         "ground_truth": json.dumps(prompt.ground_truth),
         "verifiers": prompt.verifiers,
-        "prompt_tokens": prompt.tokens,
+        "prompt_tokens": np.asarray(prompt.tokens, np.int32),
         "row_id": prompt.row_id,
         "columns": json.dumps(dict(prompt.columns)),
     }

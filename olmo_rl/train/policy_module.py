@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -39,7 +40,9 @@ class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
 
     loss: PolicyLossConfig = field(default_factory=PolicyLossConfig)
     """The objective."""
-    advantages: str = field(default="centered", metadata=holds(PathKind.FUNCTION, builtin=ADVANTAGES))
+    advantages: str | Callable[..., Any] = field(
+        default="centered", metadata=holds(PathKind.FUNCTION, builtin=ADVANTAGES)
+    )
     """`centered` is a reward less its group's mean. Or `standard`, `maxrl`, `gdpo`, `batch`, `none`, `file.py:name`."""
     mini_batches: int = 1
     """Optimizer updates in one pass over a step's batch."""
@@ -245,10 +248,10 @@ class PolicyTrainModule(LearnerTrainModule):
             self.reference.load_state_dict(state_dict.get("reference", state_dict["model"]))
 
     def save_state_dict_direct(self, folder: Path, **options: Any) -> None:
-        super().save_state_dict_direct(folder, **options)
         loss_states = self.control.gather(self._loss.plugin.state())
         if self.control.rank == 0:
             write_objective_state(Path(folder).parent, self._estimator.plugin.state(), loss_states)
+        super().save_state_dict_direct(folder, **options)  # It checksums what the checkpoint holds by then.
         if self._attached is not None and isinstance(loader := self.trainer.data_loader, GroupLoader):
             loader.save(Path(folder).parent)
 
