@@ -6,6 +6,7 @@ target      time to the quickstart's accuracy, evaluations left out, one repeat 
 engine      useful tokens a second, against transformers' generate
 learner     forward and backward with shared prefixes, against none, and against the matmul peak
 ledger      the real ledger on a simulated workload, against strict admission order
+batches     a step of 47 million tokens dealt to 8 ranks and written, against a pickle and default Parquet
 cores       engine and learner taking turns on all cores, against overlapping on half each
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
@@ -43,7 +44,7 @@ PAIRS = {
     "target": ("Time to the target accuracy, against TRL", 2.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
-ROWS = [*PAIRS, "learner", "ledger", "cores", "memory", "rewards"]
+ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -163,6 +164,8 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
+    if row == "batches":
+        return measure("batches.py"), []
     if row == "ledger":
         result = measure("ledger.py")
         work, dropped = "Ledger, against strict admission order (a simulation)", result["dropped"]
