@@ -15,6 +15,9 @@ from olmo_rl.processes.child import Child, scratch_folder
 from olmo_rl.processes.keeper import POLL_SECONDS
 from olmo_rl.processes.output import output_hint
 
+ENGINE_NODE = "olmo_rl_engine_node"
+"""A resource of Ray's that marks the nodes with no learner."""
+
 
 def parse_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
@@ -57,7 +60,7 @@ def ray_environment(host: str, token: str | None) -> dict[str, str]:
     }
 
 
-def start_node(host: str, port: int, *, head: bool, gpus: int) -> Any:
+def start_node(host: str, port: int, *, head: bool, gpus: int, for_engines: bool = False) -> Any:
     """Starts Ray's processes as children of this one, which must be a `Child`. A head's port 0 is any free one."""
     # Ray asks cloud metadata addresses where it is running unless it finds this file. Engines get the real home back.
     os.environ["OLMO_RL_HOME"] = os.path.expanduser("~")
@@ -68,6 +71,7 @@ def start_node(host: str, port: int, *, head: bool, gpus: int) -> Any:
         node_ip_address=address_towards(host, port or 1),
         num_cpus=0,
         num_gpus=gpus,
+        resources={ENGINE_NODE: 1000} if for_engines else {},
         object_store_memory=80 * 2**20,  # Just above Ray's least: nothing is stored there.
         temp_dir=str(scratch_folder()),
         **({"gcs_server_port": port} if head else {"gcs_address": f"{host}:{port}"}),
@@ -78,7 +82,8 @@ class RayNode:
     """A context manager that runs the head at `address`, or a worker node that joins it.
 
     `gpus` are entries of CUDA_VISIBLE_DEVICES. Entering returns once `nodes` nodes have joined, and raises RunError
-    after `timeout` seconds. A cluster on loopback needs no `token`; any other does.
+    after `timeout` seconds. A cluster on loopback needs no `token`; any other does. If some nodes are `for_engines`,
+    engines that need no GPU go to those only.
     """
 
     def __init__(
@@ -89,6 +94,7 @@ class RayNode:
         gpus: Sequence[str] = (),
         token: str | None = None,
         nodes: int = 1,
+        for_engines: bool = False,
         timeout: float = 600.0,
     ) -> None:
         host, port = split_address(address)
@@ -101,7 +107,14 @@ class RayNode:
         self._variables = {
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
             "OLMO_RL_RAY_NODE": json.dumps(
-                {"host": host, "port": port, "head": head, "gpus": len(gpus), "nodes": nodes}
+                {
+                    "host": host,
+                    "port": port,
+                    "head": head,
+                    "gpus": len(gpus),
+                    "nodes": nodes,
+                    "for_engines": for_engines,
+                }
             ),
         }
         self._timeout = timeout
@@ -143,14 +156,14 @@ def is_listening(host: str, port: int) -> bool:
     return True
 
 
-def _run_node(host: str, port: int, head: bool, gpus: int, nodes: int) -> str:
+def _run_node(host: str, port: int, head: bool, gpus: int, nodes: int, for_engines: bool) -> str:
     import ray
 
     if head and is_listening(host, port):
         return f"Ray's port {port} is in use."
     while not head and not is_listening(host, port):
         time.sleep(POLL_SECONDS)
-    node = start_node(host, port, head=head, gpus=gpus)
+    node = start_node(host, port, head=head, gpus=gpus, for_engines=for_engines)
     if nodes > 1:
         with ray.init(node.address, log_to_driver=False, logging_level="ERROR"):
             while sum(other["Alive"] for other in ray.nodes()) < nodes:

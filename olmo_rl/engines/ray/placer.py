@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from olmo_rl.engines.placement import free_places
-from olmo_rl.engines.ray.node import start_node
+from olmo_rl.engines.ray.node import ENGINE_NODE, start_node
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.processes.child import Exit
 from olmo_rl.processes.peer import launch_here
@@ -57,8 +57,9 @@ class Placer:
             ) from None
         self._gpus_each, self._learner_gpus = gpus_each, learner_gpus
         # Engines reserve no CPUs, which they share with the learners. Ray refuses an empty bundle.
-        bundle = {"GPU": gpus_each} if gpus_each else {"memory": 1}
+        bundle = {ENGINE_NODE if ENGINE_NODE in ray.cluster_resources() else "memory": 1}
         if gpus_each:
+            bundle = {"GPU": gpus_each}
             check_room([node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]], count, gpus_each)
             if (free := ray.available_resources().get("GPU", 0)) < count * gpus_each:
                 raise UsageError(
