@@ -2,6 +2,8 @@ from .data.config import PromptDatasetConfig as PromptDatasetConfig
 from .data.config import SourceConfig as SourceConfig
 from .data.preferences import PreferenceDatasetConfig as PreferenceDatasetConfig
 from .engines.config import EngineConfig as EngineConfig
+from .envs.protocol import Env as Env
+from .envs.protocol import EnvStep as EnvStep
 from .errors import RunError as RunError
 from .errors import UsageError as UsageError
 from .evals.config import EvalConfig as EvalConfig
@@ -18,9 +20,13 @@ from .objectives.policy import PolicyLossConfig as PolicyLossConfig
 from .recipes.catalog import load_recipe as load_recipe
 from .rewards.config import RewardConfig as RewardConfig
 from .rewards.config import VerifierConfig as VerifierConfig
+from .rollout.config import RolloutConfig as RolloutConfig
+from .rollout.filtering import NothingToLearn as NothingToLearn
+from .rollout.service import RolloutService as RolloutService
 from .run.config import RunConfig as RunConfig
 from .run.reward_config import RewardModelRunConfig as RewardModelRunConfig
 from .run.start import start_run as start_run
+from .store.rollouts import StepRollouts as StepRollouts
 from .train.diagnostics import DiagnosticsCallback as DiagnosticsCallback
 from .train.eval_callback import EvalCallback as EvalCallback
 from .train.export_callback import ExportCallback as ExportCallback

@@ -13,6 +13,15 @@ NON_FINITE_LOGPROB = "non-finite log-prob"
 NO_VERDICT = "no verdict"
 """The `Episode.masked` of a sample that could not be scored, as when its verifier was down."""
 
+ENV_REWARD = "env"
+"""The name, in `Episode.parts`, of all that its environment gave."""
+
+ENV_FAULT = "fault"
+"""The role of the message that ends a transcript whose environment failed."""
+
+Message = Mapping[str, Any]
+"""Has a `role` and a `content`, both text."""
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -90,6 +99,10 @@ class Episode:
     """Each verifier's score and its named parts, unweighted, as in {"math": 1.0, "mine/length": 0.5}."""
     turns: tuple[Turn, ...] = ()
     """How the completion divides into turns. Empty stands for one turn with nothing added."""
+    transcript: tuple[Message, ...] = field(default=(), hash=False)
+    """With `turns`: the policy's replies and what answered them, as text. `text` is then the last reply."""
+    env_state: str | None = None
+    """Only in a snapshot, for an episode under way: what its environment saved after the last turn, as JSON."""
 
     @property
     def has_reward(self) -> bool:

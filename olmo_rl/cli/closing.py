@@ -11,10 +11,10 @@ from olmo_core.train import Trainer
 from olmo_rl import metric_names
 from olmo_rl.cli.progress import ProgressCallback, clock, figures
 from olmo_rl.report.evaluations import read_evaluations
+from olmo_rl.store.ending import Outcome
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 from olmo_rl.store.rollouts import StepRollouts, read_groups
-from olmo_rl.train._upstream import cancel_reason
 from olmo_rl.train.base_module import LearnerTrainModule
 
 _SAMPLE_CHARACTERS = 300
@@ -24,16 +24,20 @@ def closing_summary(trainer: Trainer, progress: ProgressCallback) -> str:
     module, folder, step = trainer.train_module, RunFolder(trainer.save_folder), trainer.global_step
     assert isinstance(module, LearnerTrainModule)
     place = f"step {step:,} of {progress.last_step:,}, after {clock(time.monotonic() - progress.started)}"
-    ended, is_interrupted = getattr(trainer.data_loader, "ended", None), module.outcome == "interrupted"
+    ending = module.supervisor.ending
+    is_interrupted = ending.outcome == Outcome.INTERRUPTED
     if is_interrupted:
-        headline = f"Interrupted at {place}: {ended or cancel_reason(trainer)}."
-    elif ended:
-        headline = f"Stopped early at {place}. {ended}"
+        headline = f"Interrupted at {place}: {ending.reason}."
+    elif ending.outcome == Outcome.SOLVED:
+        headline = f"Stopped early at {place}. {ending.reason}"
     elif step and step == progress.first_step:
         headline = f"{folder.path} already holds step {step:,}. To train on, raise --steps or change --save-folder."
     else:
         headline = f"Finished {place}."
-    facts = [*_results(folder, progress), *_sample(folder, step), *_next_steps(folder, step, is_interrupted)]
+    facts = list(_results(folder, progress))
+    if ending.skipped_updates:
+        facts.append(("Skipped updates", f"{ending.skipped_updates:,}, whose loss or gradient was not finite"))
+    facts += [*_sample(folder, step), *_next_steps(folder, step, is_interrupted)]
     width = max((len(label) for label, _ in facts), default=0)
     indented = [(label, text.replace("\n", "\n" + " " * (width + 4))) for label, text in facts]
     return "\n".join(["", headline, *(f"  {label:{width}}  {text}" for label, text in indented)])

@@ -68,10 +68,9 @@ def render(progress: ProgressCallback, bars: str) -> RenderableType:
         label = latest.pop(name).rpartition(" ")[0]
         add(label, Text(sparkline(values, bars), "green"), f"{values[-1]:.3f}, from {values[0]:.3f}")
 
-    if (coordinator := getattr(progress.trainer.data_loader, "coordinator", None)) is not None:
-        ledger = coordinator.ledger
-        # `get`, because looking up a missing key would change the dictionary under the coordinator's thread.
-        discarded = {kind: len(coordinator.discarded.get(kind, ())) for kind in ("filtered", "failed")}
+    if (service := getattr(progress.trainer.data_loader, "service", None)) is not None:
+        ledger = service.coordinator.ledger
+        discarded = {kind: len(groups) for kind, groups in service.coordinator.discarded.items()}
         ready = min(ledger.finished, ledger.batch_size)
         text = f"{ready} of {ledger.batch_size} groups" + "".join(f", {n} {kind}" for kind, n in discarded.items() if n)
         add("next batch", _bar(ready, ledger.batch_size), text)

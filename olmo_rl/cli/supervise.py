@@ -1,17 +1,15 @@
 """Showing a run's progress, and turning its end into an exit status."""
 
 import os
-import signal
 from collections.abc import Callable
 from typing import Any
 
 
 def supervise(fit: Callable[[dict[str, Any]], Any]) -> int:
-    """`fit` takes more callbacks, and returns the Trainer. A signal's status is 128 plus its number, as in a shell."""
+    """`fit` takes more callbacks, and returns the Trainer. A run that fails raises its error."""
     from olmo_rl.cli.closing import closing_summary
     from olmo_rl.cli.live_view import showing
     from olmo_rl.cli.progress import ProgressCallback, say
-    from olmo_rl.train._upstream import cancel_reason
 
     # The ranks have not met yet, so only torchrun's variable tells them apart.
     if os.environ.get("RANK", "0") == "0":
@@ -21,6 +19,4 @@ def supervise(fit: Callable[[dict[str, Any]], Any]) -> int:
         say(closing_summary(trainer, progress))
     else:
         trainer = fit({})
-    if trainer.train_module.outcome != "interrupted":
-        return 0
-    return 128 + (signal.SIGINT if "SIGINT" in str(cancel_reason(trainer)) else signal.SIGTERM)
+    return trainer.train_module.supervisor.ending.exit_status

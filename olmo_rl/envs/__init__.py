@@ -1,1 +1,1 @@
-"""How one prompt becomes scored episodes."""
+"""What answers the policy between its turns. All here speaks messages; `rollout/recorder.py` speaks tokens."""

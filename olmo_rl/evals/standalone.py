@@ -1,11 +1,11 @@
-"""An evaluation outside training: it has its own engines and scorer, and saves its tokens when signalled."""
+"""Evaluations outside training: on a `RolloutService` of their own, which saves its tokens when signalled."""
 
-import asyncio
+import contextlib
+import functools
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,55 +13,75 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from olmo_rl.data.dataset import PromptDataset
-from olmo_rl.engines.config import EngineConfig
-from olmo_rl.envs.single_turn import SingleTurnEnv
-from olmo_rl.evals.sampling import evaluate
-from olmo_rl.nn.hub import load_hf_config
+from olmo_rl.evals.plan import EvalPlan
+from olmo_rl.evals.sampling import OnProgress, evaluate
+from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.weights import FolderWeights
-from olmo_rl.rewards.config import RewardConfig
-from olmo_rl.rewards.scorer import Scorer
+from olmo_rl.rollout.config import RolloutConfig
+from olmo_rl.rollout.service import RolloutService
 from olmo_rl.store.files import lock_folder
 
 
 def evaluate_model(
-    fetch: Callable[[Path], Path],
-    prompts: PromptDataset,
-    engine: EngineConfig,
-    rewards: RewardConfig,
-    *,
-    out: Path,
-    **plan: Any,
-) -> dict[str, Any]:
-    """`fetch` returns the model's folder, given a scratch folder. `plan` is the rest of `evaluate`'s arguments."""
-    lock = lock_folder(out, "evaluation", "--out")
+    fetch: Callable[[Path], Path], config: RolloutConfig, dataset: PromptDataset, plans: Mapping[Path, EvalPlan]
+) -> None:
+    """Finishes each plan in its folder. `fetch` returns the model's folder, given a scratch folder.
+
+    `dataset` is any one of the sets, which all have one template.
+    """
+    with contextlib.ExitStack() as stack:
+        for out in plans:
+            stack.callback(lock_folder(out, "evaluation", "--out").release)
+        folder = fetch(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="olmo-rl-eval-"))))
+        weights = FolderWeights(folder)
+        signals = stack.enter_context(_noting_signals())
+
+        def on_wait(needs_weights: bool) -> None:
+            if signals:
+                folders = ", ".join(map(str, plans))
+                print(
+                    f"Interrupted. Every token is saved in {folders}; run the same command to go on.", file=sys.stderr
+                )
+                raise SystemExit(128 + signals[0])
+            if needs_weights:
+                service.publish(weights)
+
+        max_length = max(_longest_sequence(plan, config, dataset) for plan in plans.values())
+        model = ModelConfig(str(folder))
+        service = RolloutService(config, dataset, model, steps=0, max_length=max_length, learners=0, on_wait=on_wait)
+        service.engines.hurry_when(lambda: bool(signals))
+        stack.enter_context(service)
+        service.publish(weights)
+        for out, plan in plans.items():
+            with _showing_progress() as show:
+                service.borrow(functools.partial(evaluate, plan=plan, out=out, on_progress=show))
+
+
+def _longest_sequence(plan: EvalPlan, config: RolloutConfig, dataset: PromptDataset) -> int:
+    if config.has_turns:  # What an environment adds to a prompt is not known yet.
+        return dataset.max_prompt_tokens + plan.sampling.max_tokens
+    return max(len(prompt.tokens) for prompt in plan.prompts) + plan.sampling.max_tokens
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    earlier: dict[int, Any] = {}
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+            earlier[number] = signal.signal(number, lambda number, _: received.append(number))
     try:
-        with tempfile.TemporaryDirectory(prefix="olmo-rl-eval-") as scratch:
-            scorer = rewards.build(plan["sampling"].max_tokens)
-            return asyncio.run(_run(lambda: fetch(Path(scratch)), prompts, engine, scorer, plan | {"out": out}))
+        yield received
     finally:
-        lock.release()
+        for restored, handler in earlier.items():
+            signal.signal(restored, handler)
 
 
-async def _run(
-    fetch: Callable[[], Path], prompts: PromptDataset, config: EngineConfig, scorer: Scorer, plan: dict[str, Any]
-) -> dict[str, Any]:
-    loop = asyncio.get_running_loop()
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    async with AsyncExitStack() as stack:
-        stack.push_async_callback(scorer.close)
-        await scorer.start()
-        folder = await asyncio.to_thread(fetch)
-        longest = max(len(prompt.tokens) for prompt in prompts) + plan["sampling"].max_tokens
-        engine = config.build(load_hf_config(str(folder)), folder, max_length=longest)
-        stack.push_async_callback(engine.close)
-        await engine.start()
-        await asyncio.to_thread(engine.publish, 0, FolderWeights(folder))
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, signals.put_nowait, number)
-        console = Console(stderr=True)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        bar = stack.enter_context(Progress(*columns, console=console, transient=True, disable=not console.is_terminal))
+@contextlib.contextmanager
+def _showing_progress() -> Iterator[OnProgress]:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         line = bar.add_task("problems")
 
         def show(done: int, total: int) -> None:
@@ -69,19 +89,4 @@ async def _run(
             if not console.is_terminal and done % max(1, total // 10) == 0:
                 print(f"{done} of {total} problems", file=sys.stderr)
 
-        env = SingleTurnEnv(prompts.tokenizer, scorer)
-        evaluation = asyncio.create_task(evaluate(prompts, env, engine, on_progress=show, **plan))
-        signalled = asyncio.create_task(signals.get())
-        stack.callback(signalled.cancel)
-        while not (evaluation.done() or signalled.done()):
-            await asyncio.wait([evaluation, signalled], timeout=1, return_when=asyncio.FIRST_COMPLETED)
-            if engine.needs_weights:  # it was restarted
-                await asyncio.to_thread(engine.publish, 0, FolderWeights(folder))
-        if not evaluation.done():
-            await engine.pause()
-            evaluation.cancel()
-            await asyncio.wait([evaluation])
-        if not evaluation.cancelled():
-            return evaluation.result()
-    print(f"Interrupted. Every token is saved in {plan['out']}; run the same command to go on.", file=sys.stderr)
-    raise SystemExit(128 + signalled.result())
+        yield show

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 Z = 1.959963984540054
 """95% of a normal distribution lies within this many standard deviations."""
@@ -29,6 +30,14 @@ def interval(scores: Sequence[float]) -> list[float]:
 def paired_interval(differences: Sequence[float]) -> list[float]:
     """A 95% interval for the mean of differences in [-1, 1]. If all are -1, 0 or 1, it is Bonett and Price's."""
     return _padded_interval(differences, low=-1.0, padding=1.0)
+
+
+def mean_interval(values: Sequence[float]) -> list[float] | None:
+    """A 95% normal interval for the mean of values that have no bounds. One value shows no spread, so it has none."""
+    if len(values) < 2:
+        return None
+    half_width = Z * stdev(values) / math.sqrt(len(values))
+    return [fmean(values) - half_width, fmean(values) + half_width]
 
 
 def _padded_interval(values: Sequence[float], low: float, padding: float) -> list[float]:

@@ -1,6 +1,7 @@
 """What is sampled for each step, and how it is scored."""
 
 import asyncio
+import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -8,22 +9,41 @@ from typing import Any
 
 from olmo_core.config import Config
 
+from olmo_rl.chat.renderer import PromptRenderer
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.config import EngineConfig
+from olmo_rl.engines.protocol import Sampling
+from olmo_rl.envs.environments import Environments
+from olmo_rl.envs.settings import EnvSettings
 from olmo_rl.errors import UsageError
+from olmo_rl.field_types import check_field_types
 from olmo_rl.rewards.config import RewardConfig
+from olmo_rl.rollout.fingerprint import settings_fingerprint
+
+MAX_EPISODES_IN_FLIGHT = 2**20
+_RANGES = {
+    "prompts_per_step": (1, MAX_EPISODES_IN_FLIGHT),
+    "samples_per_prompt": (2, MAX_EPISODES_IN_FLIGHT),
+    "max_tokens": (1, 2**21),
+    "max_staleness": (0, 1024),
+    "max_useless_groups": (1, math.inf),
+    "seed": (0, math.inf),
+}
 
 
 @dataclass
-class RolloutConfig(Config):
-    """What a `RolloutService` samples for each step, on which engines, and how it is scored."""
+class RolloutConfig(EnvSettings, Config):
+    """What a `RolloutService` samples for each step, on which engines, and how it is scored.
+
+    RolloutConfig(prompts_per_step=32, samples_per_prompt=8, max_tokens=4096, max_staleness=4)
+    """
 
     prompts_per_step: int = 8
     """Groups in a batch."""
     samples_per_prompt: int = 8
     """Episodes in a group."""
     max_tokens: int = 1024
-    """The longest completion."""
+    """The longest completion. With several turns, it bounds all that follows the prompt."""
     temperature: float = 1.0
     """Used by the engines and the learner alike."""
     top_p: float = 1.0
@@ -44,20 +64,28 @@ class RolloutConfig(Config):
     """The engines that sample."""
     rewards: RewardConfig = field(default_factory=RewardConfig)
     """How completions are scored."""
+    idle_seconds: float = 3600.0
+    """The run saves and stops when it has waited this long with no token drawn and nothing scored, at its start too."""
 
     def validate(self) -> None:
+        check_field_types(self, "data_loader")
         self.engine.validate()
         self.rewards.validate()
-        for name, least in [
-            ("prompts_per_step", 1),
-            ("samples_per_prompt", 2),
-            ("max_tokens", 1),
-            ("max_staleness", 0),
-            ("max_useless_groups", 1),
-            ("seed", 0),
-        ]:
-            if (value := getattr(self, name)) is not None and value < least:
+        EnvSettings.validate(self)
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and value < least:
                 raise UsageError(f"data_loader.{name} must be at least {least}, not {value}.")
+            if value is not None and value > most:
+                raise UsageError(f"data_loader.{name} must be at most {most:,}, not {value:,}.")
+        in_flight = (self.max_staleness + 1) * self.prompts_per_step * self.samples_per_prompt
+        if in_flight > MAX_EPISODES_IN_FLIGHT:
+            raise UsageError(
+                f"(max_staleness + 1) x prompts_per_step x samples_per_prompt is {in_flight:,} episodes under way at "
+                f"once, and the limit is {MAX_EPISODES_IN_FLIGHT:,}. Lower one of these settings of data_loader."
+            )
+        if not 0 < self.idle_seconds < 1e9:
+            raise UsageError(f"data_loader.idle_seconds must be above 0 and below 1e9, not {self.idle_seconds}.")
         if not 0 < self.temperature < math.inf:
             raise UsageError("data_loader.temperature must be above 0: the samples of a group have to differ.")
         for name in ("top_p", "retire_pass_rate"):
@@ -73,6 +101,19 @@ class RolloutConfig(Config):
         self.validate()
         self.engine.check_installed()
         self.rewards.check(dataset.verifier_rows)
+        Environments(self).check_rows(dataset.rows())
+
+    def sampling(self, renderer: PromptRenderer, model_stops: tuple[int, ...]) -> Sampling:
+        """A reply ends at the model's own stop tokens, at the template's end of turn, and at `stop_strings`."""
+        stop_strings = (*self.stop_strings, *renderer.stop_strings)
+        return Sampling(self.max_tokens, self.temperature, self.top_p, renderer.stop_tokens(model_stops), stop_strings)
+
+    def reward_fingerprint(self) -> str:
+        return settings_fingerprint(self.rewards.replace(workers=None))
+
+    def turn_fingerprint(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)}
+        return settings_fingerprint(EnvSettings(**values))
 
     def try_verifiers(self) -> None:
         """Loads the user's verifiers in a worker process, where one that cannot load is found early."""
@@ -101,4 +142,9 @@ class RolloutConfig(Config):
             "max_staleness",
             "seed",
         )
-        return {"dataset": dataset.fingerprint} | {f"data_loader.{name}": getattr(self, name) for name in names}
+        settings: dict[str, Any] = {"dataset": dataset.fingerprint}
+        for name in names:
+            settings[f"data_loader.{name}"] = getattr(self, name)
+        # By name alone, so that the file may move or be mended.
+        settings["data_loader.env"] = ", ".join(path.rpartition(":")[2] for path in self.env_paths.values())
+        return settings

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from olmo_rl.engines.protocol import Engine, Request, Sampling
-from olmo_rl.envs.protocol import Env
+from olmo_rl.engines.protocol import Sampling
 from olmo_rl.errors import RunError
-from olmo_rl.rollout.filtering import NothingToLearn, explain_drought, judge, pass_rate
+from olmo_rl.rollout.filtering import NothingToLearn, classify_group, explain_useless_groups, pass_rate
+from olmo_rl.rollout.group import GroupRollout, Workers, has_begun
 from olmo_rl.rollout.ledger import Ledger, Ticket
 from olmo_rl.rollout.seeds import sample_seeds
-from olmo_rl.rollout.stopwatch import Stopwatch
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts
 from olmo_rl.types import Completion, Episode, Group, Prompt
 
@@ -34,34 +34,34 @@ class Rules:
 
 
 class Coordinator:
-    """Lives on one event loop. Every admitted group is running, finished or discarded until a batch carries it off."""
+    """Lives on one event loop. Until a batch carries it off, every admitted group is in exactly one of four places:
 
-    def __init__(self, ledger: Ledger, prompts: Sequence[Prompt], env: Env, engine: Engine, rules: Rules) -> None:
+    `_waiting` (restored, and not yet started), `_running`, `_finished`, or `discarded`.
+    """
+
+    def __init__(self, ledger: Ledger, prompts: Sequence[Prompt], workers: Workers, rules: Rules) -> None:
         self.ledger = ledger
-        self.engine = engine
         self.rules = rules
-        self.discarded: dict[str, list[Group]] = defaultdict(list)
-        """Filtered and failed groups since the last batch."""
-        self.generating = Stopwatch()
-        self.scoring = Stopwatch()
+        self.discarded: dict[str, list[Group]] = {"filtered": [], "failed": []}
+        """Since the last batch."""
         self._prompts = prompts
-        self._env = env
+        self._workers = workers
+        self._waiting: list[Group] = []
+        self._running: dict[int, GroupRollout] = {}
         self._finished: dict[int, Group] = {}
-        self._running: dict[int, Request] = {}
-        self._generated: dict[str, tuple[Completion, ...]] = {}  # By request, from the engine's reply to the score.
-        self._unstarted: list[tuple[Ticket, tuple[Completion, ...]]] = []
+        self._wave: list[Group] = []  # The running groups as they were when their wave began.
         self._useless: list[Group] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self._admitting = False
-        self._paused = False
 
     async def wait_for_batch(self) -> None:
         """Returns when `take_batch` may be called. Safe to cancel: it takes nothing."""
         self._admitting = True
         self._admit()
-        if not self.ledger.ready() and not self.rules.waves:
+        # An engine that takes turns runs only while a batch is wanted. A wave resumes it by itself.
+        if not self.rules.waves and not (self.rules.take_turns and self.ledger.ready()):
             await self.resume()
         while not self.ledger.ready() and self._failure is None:
             if not self._running:
@@ -77,7 +77,7 @@ class Coordinator:
         if self.rules.waves:
             self._admitting = False  # An evaluation must not share decode steps with the next wave.
         trained = tuple(self._finished.pop(ticket.id) for ticket in self.ledger.take())
-        discarded, self.discarded = self.discarded, defaultdict(list)
+        discarded, self.discarded = self.discarded, {"filtered": [], "failed": []}
         return StepRollouts(
             step=self.ledger.version + 1,
             trained=trained,
@@ -87,55 +87,65 @@ class Coordinator:
             pending=tuple(self.ledger.pending),
             temperature=self.rules.sampling.temperature,
             max_staleness=self.ledger.max_staleness,
+            max_tokens=self.rules.sampling.max_tokens,
         )
 
     async def published(self) -> None:
+        """The engines have the weights that the last batch led to."""
         self.ledger.publish()
         self._admit()
 
     async def pause(self) -> None:
-        self._paused = True
-        self._update_stopwatches()
-        await self.engine.pause()
+        self._workers.generating.set_paused(True)
+        await self._workers.engine.pause()
 
     async def resume(self) -> None:
-        self._paused = False
-        self._update_stopwatches()
-        await self.engine.resume()
+        self._workers.generating.set_paused(False)
+        await self._workers.engine.resume()
 
     async def halt(self) -> None:
-        """Draws no more tokens, so that the next `snapshot` is the last word."""
+        """Draws no more tokens, so that the next `snapshot` is the last word. `wait_for_batch` goes on from there."""
         self._admitting = False
         if self.rules.waves:
-            await self.close()  # The wave would resume the engine.
+            # The wave would resume the engine. It starts again whole, which gives the same tokens.
+            await self.close()
+            self._waiting += self._wave
+            self._wave, self._running = [], {}
         with contextlib.suppress(RunError):
             await self.pause()
 
     async def snapshot(self) -> SavedLedger:
-        partials = {} if self.rules.waves else await self._partials()
-        unfinished = self._unstarted + [
-            (self.ledger.pending[group_id], partials.get(request.id) or request.partial)
-            for group_id, request in self._running.items()
-        ]
+        if self.rules.waves:
+            running = self._wave
+        else:
+            partials: dict[str, tuple[Completion, ...]] = {}
+            with contextlib.suppress(RunError):  # If the engines are gone for good, the rest can still be saved.
+                partials = await self._workers.engine.partials()
+            # Nothing below waits, so no group changes its place while it is read.
+            running = []
+            for group_id, rollout in self._running.items():
+                rollout.note_partials(partials)
+                running.append(self._group(group_id, rollout, rollout.episodes()))
         return SavedLedger(
             state=self.ledger.state(),
-            running=tuple(
-                self._group(ticket, tuple(Episode(c, "", 0.0) for c in partial or [Completion()] * self.rules.samples))
-                for ticket, partial in unfinished
-            ),
+            running=(*self._waiting, *running),
             finished=tuple(self._finished.values()),
             filtered=tuple(self.discarded["filtered"]),
             failed=tuple(self.discarded["failed"]),
         )
 
-    def restore(self, saved: SavedLedger) -> None:
-        self.ledger.load(saved.state)
-        self._finished = {group.id: group for group in saved.finished}
-        self.discarded.update(filtered=list(saved.filtered), failed=list(saved.failed))
-        self._unstarted = [
-            (self.ledger.pending[group.id], tuple(episode.completion for episode in group.episodes))
-            for group in saved.running
-        ]
+    def restore(self, saved: SavedLedger, *, same_rewards: bool = True) -> int:
+        """Goes on from a snapshot. Returns how many finished groups must be scored again, as their rewards are old."""
+        prompt_indices = {group_id: index for group_id, _, index, _ in saved.state["pending"]}
+        self._waiting = list(saved.running)
+        for group in saved.finished:
+            if same_rewards and _has_same_truth(group.prompt, self._prompts[prompt_indices[group.id]]):
+                self._finished[group.id] = group
+            else:
+                self._waiting.append(group)
+        self.ledger.load(saved.state | {"finished": list(self._finished)})
+        self.discarded = {"filtered": list(saved.filtered), "failed": list(saved.failed)}
+        return len(saved.finished) - len(self._finished)
 
     async def close(self) -> None:
         self._admitting = False
@@ -143,90 +153,85 @@ class Coordinator:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def generate(self, request: Request) -> tuple[Completion, ...]:
-        """The engine as the environment sees it: replies are kept, so a save during scoring loses nothing."""
-        is_whole = bool(request.partial) and all(completion.finish for completion in request.partial)
-        completions = request.partial if is_whole else await self.engine.generate(request)
-        self._generated[request.id] = completions
-        self._update_stopwatches()
-        return completions
-
-    async def _partials(self) -> dict[str, tuple[Completion, ...]]:
-        try:
-            partials = await self.engine.partials()
-        except RunError:
-            partials = {}  # The engines are gone for good; what was finished can still be saved.
-        # A reply may be on its way: no longer the engine's, and not yet ours.
-        for _ in range(20):
-            if all(r.id in partials or r.id in self._generated for r in self._running.values()) or self._failure:
-                break
-            await asyncio.sleep(0.05)
-        return partials | self._generated
-
     def _admit(self) -> None:
-        if not self._admitting or self._failure is not None or (self.rules.waves and self._running):
+        if not self._admitting or self._failure is not None or self._wave:
             return
-        starting, self._unstarted = self._unstarted + [(ticket, ()) for ticket in self.ledger.admit()], []
-        jobs = [self._prepare(ticket, partial) for ticket, partial in starting]
-        for together in [jobs] if self.rules.waves and jobs else [[job] for job in jobs]:
-            task = asyncio.create_task(self._roll_out(together))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        self._update_stopwatches()
+        starting = [self._start(self.ledger.pending[group.id], group) for group in self._waiting]
+        starting += [self._start(ticket) for ticket in self.ledger.admit()]
+        self._waiting = []
+        if not self.rules.waves:
+            for group_id in starting:
+                self._spawn(self._roll_out(group_id))
+        elif starting:
+            self._wave = [self._group(id, self._running[id], self._running[id].episodes()) for id in starting]
+            self._spawn(self._roll_out_wave(starting))
 
-    def _prepare(self, ticket: Ticket, partial: tuple[Completion, ...]) -> tuple[Ticket, Prompt, Request]:
+    def _start(self, ticket: Ticket, saved: Group | None = None) -> int:
         prompt = self._prompts[ticket.prompt_index]
+        episodes = saved.episodes if saved is not None else ()
+        if saved is not None and has_begun(episodes):
+            prompt = dataclasses.replace(prompt, tokens=saved.prompt.tokens, messages=saved.prompt.messages)
         seeds = sample_seeds(self.rules.seed, ticket.epoch, prompt.id, self.rules.samples)
-        request = Request(f"group-{ticket.id}", prompt.tokens, seeds, self.rules.sampling, partial)
-        self._running[ticket.id] = request
-        return ticket, prompt, request
+        self._running[ticket.id] = GroupRollout(
+            self._workers, f"group-{ticket.id}", prompt, seeds, self.rules.sampling, saved=episodes
+        )
+        return ticket.id
 
-    async def _roll_out(self, jobs: list[tuple[Ticket, Prompt, Request]]) -> None:
-        try:
-            if self.rules.waves:
-                results = await self._wave(jobs)
-            else:
-                results = [await self._env.rollout(prompt, request, self) for _, prompt, request in jobs]
-            for (ticket, prompt, _), episodes in zip(jobs, results, strict=True):
-                self._settle(ticket, Group(ticket.id, ticket.epoch, prompt, episodes))
-            self._admit()
-        except Exception as error:
-            self._failure = self._failure or error
-        self._update_stopwatches()
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._note_end)
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            self._failure = self._failure or task.exception()
         self._changed.set()
 
-    async def _wave(self, jobs: list[tuple[Ticket, Prompt, Request]]) -> list[tuple[Episode, ...]]:
+    async def _roll_out(self, group_id: int) -> None:
+        self._settle(group_id, await self._running[group_id].run())
+        self._admit()
+
+    async def _roll_out_wave(self, group_ids: list[int]) -> None:
         """Rounding depends on which sequences share a decode step, so all queue up before any starts."""
         await self.pause()
-        tasks = [asyncio.create_task(self._env.rollout(prompt, request, self)) for _, prompt, request in jobs]
+        rollouts = [self._running[group_id] for group_id in group_ids]
+        tasks = {rollout.name: asyncio.create_task(rollout.run()) for rollout in rollouts}
         try:
-            while len(await self.engine.partials()) < len(tasks) and not any(task.done() for task in tasks):
+            queuing = {rollout.name for rollout in rollouts if rollout.needs_tokens}
+            while queuing:
                 await asyncio.sleep(0)
+                queued = await self._workers.engine.partials()
+                queuing = {name for name in queuing if name not in queued and not tasks[name].done()}
             await self.resume()
-            return await asyncio.gather(*tasks)
+            results = await asyncio.gather(*tasks.values())
         finally:
-            for task in tasks:
+            for task in tasks.values():
                 task.cancel()
+        for group_id, episodes in zip(group_ids, results, strict=True):
+            self._settle(group_id, episodes)
+        self._wave = []
+        self._admit()
 
-    def _settle(self, ticket: Ticket, group: Group) -> None:
-        self._generated.pop(self._running.pop(ticket.id).id, None)
+    def _settle(self, group_id: int, episodes: tuple[Episode, ...]) -> None:
+        group = self._group(group_id, self._running.pop(group_id), episodes)
         if self.rules.retire_pass_rate is not None and pass_rate(group) >= self.rules.retire_pass_rate:
-            self.ledger.cursor.retired.add(ticket.prompt_index)
-        outcome = judge(group, self.rules.active_sampling)
+            self.ledger.cursor.retired.add(self.ledger.pending[group_id].prompt_index)
+        outcome = classify_group(group, self.rules.active_sampling)
         if outcome == "finished":
-            self._finished[group.id] = group
-            self.ledger.finish(group.id)
+            self._finished[group_id] = group
+            self.ledger.finish(group_id)
             self._useless.clear()
             return
         self.discarded[outcome].append(group)
-        self.ledger.discard(group.id)
+        self.ledger.discard(group_id)
         self._useless.append(group)
         if len(self._useless) == self.rules.max_useless_groups:
-            self._failure = self._failure or explain_drought(self._useless)
+            self._failure = self._failure or explain_useless_groups(self._useless)
 
-    def _update_stopwatches(self) -> None:
-        self.generating.set(len(self._running) > len(self._generated) and not self._paused)
-        self.scoring.set(bool(self._generated))
+    def _group(self, group_id: int, rollout: GroupRollout, episodes: tuple[Episode, ...]) -> Group:
+        return Group(group_id, self.ledger.pending[group_id].epoch, rollout.prompt, episodes)
 
-    def _group(self, ticket: Ticket, episodes: tuple[Episode, ...]) -> Group:
-        return Group(ticket.id, ticket.epoch, self._prompts[ticket.prompt_index], episodes)
+
+def _has_same_truth(saved: Prompt, current: Prompt) -> bool:
+    return (saved.ground_truth, saved.columns) == (current.ground_truth, current.columns)

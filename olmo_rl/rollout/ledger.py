@@ -26,6 +26,8 @@ class Ticket:
 
 
 class Ledger:
+    """A group is admitted, then finished or discarded. A finished group leaves with the batch that takes it."""
+
     def __init__(self, cursor: PromptCursor, batch_size: int, max_staleness: int, last_step: int | None = None) -> None:
         self.cursor = cursor
         self.batch_size = batch_size
@@ -36,7 +38,8 @@ class Ledger:
         self.pending: dict[int, Ticket] = {}
         """Running and finished groups, oldest first."""
         self._finished: list[int] = []  # A heap of ids.
-        self._training = False
+        self.is_training = False
+        """A batch was taken, and its step's weights are not yet published."""
         # Counts by deadline make `ready` cost O(S), however large the batch.
         self._pending_by_deadline: Counter[int] = Counter()
         self._finished_by_deadline: Counter[int] = Counter()
@@ -50,11 +53,18 @@ class Ledger:
         steps = self.max_staleness + 1
         if self.last_step is not None:
             steps = min(steps, self.last_step - self.version)
+        if self.is_training:
+            steps -= 1  # The batch in training still holds its slots.
         tickets = []
-        while len(self.pending) < (steps - self._training) * self.batch_size and (place := self.cursor.next()):
-            tickets.append(Ticket(self.admitted, *place, deadline=self.version + self.max_staleness))
-            self._add(tickets[-1])
+        while len(self.pending) < steps * self.batch_size:
+            place = self.cursor.next()
+            if place is None:
+                break
+            epoch, prompt_index = place
+            ticket = Ticket(self.admitted, epoch, prompt_index, deadline=self.version + self.max_staleness)
+            self._add(ticket)
             self.admitted += 1
+            tickets.append(ticket)
         return tickets
 
     def finish(self, group_id: int) -> None:
@@ -68,7 +78,7 @@ class Ledger:
 
     def ready(self) -> bool:
         """Whether the oldest finished groups make a batch that lets every other group meet its deadline."""
-        if self._training or self.finished < self.batch_size:
+        if self.is_training or self.finished < self.batch_size:
             return False
         to_take, left_due = self.batch_size, 0
         for steps_ahead in range(self.max_staleness + 1):
@@ -87,17 +97,18 @@ class Ledger:
         for ticket in batch:
             self._pending_by_deadline[ticket.deadline] -= 1
             self._finished_by_deadline[ticket.deadline] -= 1
-        self._training = True
+        self.is_training = True
         return batch
 
     def publish(self) -> None:
         """The batch's step is over, skipped or not, and the engines have the next version."""
-        assert self._training
+        assert self.is_training
         del self._pending_by_deadline[self.version], self._finished_by_deadline[self.version]
-        self.version, self._training = self.version + 1, False
+        self.version += 1
+        self.is_training = False
 
     def state(self) -> dict[str, Any]:
-        assert not self._training, "a ledger is saved between steps"
+        assert not self.is_training, "a ledger is saved between steps"
         return {
             "version": self.version,
             "admitted": self.admitted,

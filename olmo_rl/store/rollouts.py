@@ -21,6 +21,8 @@ from olmo_rl.types import Completion, Episode, Group, Prompt, Turn
 
 def _allow_turns(header: dict[str, Any]) -> dict[str, Any]:
     """Format 2 only adds columns, which have defaults. A reader that ignored `turns` would misread an episode."""
+    if "settings" in header:
+        header["settings"] |= {"data_loader.env": "", "data_loader.tools": ""}
     return header
 
 
@@ -54,11 +56,20 @@ SCHEMA = pa.schema(
         "columns": pa.string(),
         "parts": pa.map_(pa.string(), pa.float64()),
         "turns": pa.list_(_TURN),
+        "transcript": pa.string(),
+        "env_state": pa.string(),
     }
 )
-_DEFAULTS: dict[str, Any] = {"row_id": None, "columns": "{}", "parts": [], "turns": []}
+_DEFAULTS: dict[str, Any] = {
+    "row_id": None,
+    "columns": "{}",
+    "parts": [],
+    "turns": [],
+    "transcript": "[]",
+    "env_state": None,
+}
 """The value of each column in a file that was written before it existed."""
-_EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault")
+_EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault", "env_state")
 _PER_TOKEN = {"prompt_tokens": "i", "tokens": "i", "logprobs": "f", "versions": "i"}
 """These columns pass through arrays, by type code: a large step has too many numbers to handle one at a time."""
 _LARGE_TOKENS = 4_000_000
@@ -68,7 +79,11 @@ _OUTCOMES = ("trained", "finished", "running", "filtered", "failed")
 
 @dataclass(frozen=True)
 class StepRollouts:
-    """A step's batch, the groups discarded on the way to it, and those left over."""
+    """A step's batch, the groups discarded on the way to it, and those left over.
+
+    for group in service.next_batch().trained:
+        print(group.prompt.id, [episode.reward for episode in group.episodes])
+    """
 
     step: int
     trained: tuple[Group, ...]
@@ -94,6 +109,8 @@ class SavedLedger:
     failed: tuple[Group, ...]
     settings: dict[str, Any] = field(default_factory=dict)
     """What must not change while these groups are pending."""
+    rewards: str | None = None
+    """A fingerprint of how the finished groups were scored. Files of format 1 have none."""
 
 
 Record = TypeVar("Record", StepRollouts, SavedLedger)
@@ -205,6 +222,7 @@ def _episode_row(episode: Episode) -> dict[str, Any]:
         row[name] = getattr(episode.completion, name)
     row["parts"] = list(episode.parts.items())
     row["turns"] = [{"sampled": turn.sampled, "added": list(turn.added), "kept": turn.kept} for turn in episode.turns]
+    row["transcript"] = json.dumps(episode.transcript)
     return row
 
 
@@ -228,5 +246,6 @@ def _episode(row: dict[str, Any]) -> Episode:
         Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"]),
         parts=dict(row["parts"]),
         turns=tuple(Turn(turn["sampled"], tuple(turn["added"]), turn["kept"]) for turn in row["turns"]),
+        transcript=tuple(json.loads(row["transcript"])),
         **{name: row[name] for name in _EPISODE_COLUMNS},
     )

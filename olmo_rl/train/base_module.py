@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch.distributed as dist
 from olmo_core.distributed.checkpoint import get_checkpoint_metadata, load_state_dict, save_state_dict
@@ -28,6 +28,7 @@ from olmo_rl.store.model_record import recorded_precision, write_model_record
 from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
 from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
+from olmo_rl.train.lifecycle.supervisor import Supervisor
 from olmo_rl.train.lifecycle.trainer_options import set_trainer_options
 
 log = logging.getLogger(__name__)
@@ -59,8 +60,8 @@ class LearnerTrainModule(TrainModule):
         self.model_config = learner.model_config
         self.control = ControlGroup()
         self.watchdog = Watchdog(self.control, config.watchdog_seconds)
-        self.bookkeeping = BookkeepingCallback(self.control, self.watchdog)
-        self._run_folder = RunFolderCallback(self.bookkeeping)
+        self.supervisor = Supervisor(self.control, self.watchdog)
+        self._run_folder = RunFolderCallback(self.supervisor)
         self._scheduler = config.scheduler
         self._attached: Trainer | None = None
 
@@ -72,8 +73,9 @@ class LearnerTrainModule(TrainModule):
         self._attached = self.trainer
         set_trainer_options(self.trainer, self.control)
         self.trainer.add_callback("olmo_rl_keepalive", KeepaliveCallback())
-        self.trainer.add_callback("olmo_rl_bookkeeping", self.bookkeeping)
+        self.trainer.add_callback("olmo_rl_bookkeeping", BookkeepingCallback(self.control, self.watchdog))
         self.trainer.add_callback("olmo_rl_run_folder", self._run_folder)
+        self.trainer.add_callback("olmo_rl_supervisor", self.supervisor)
         patched: Any = self.trainer
         patched.fit = functools.partial(self._fit_and_close, self.trainer.fit)
 
@@ -82,7 +84,7 @@ class LearnerTrainModule(TrainModule):
         try:
             fit()
         except BaseException as error:
-            if not self.bookkeeping.closed:
+            if not self.supervisor.is_closed:
                 own = [callback for name, callback in self.trainer.callbacks.items() if name.startswith("olmo_rl_")]
                 for callback in own:
                     callback.on_error(error)
@@ -92,16 +94,6 @@ class LearnerTrainModule(TrainModule):
 
     def pre_train(self) -> None:
         self._run_folder.adopt_checkpoints()
-
-    @property
-    def outcome(self) -> Literal["finished", "interrupted", "failed"]:
-        """How the run ended. A task that is solved early counts as finished."""
-        if self.bookkeeping.raised or self.bookkeeping.failure is not None:
-            return "failed"
-        if self.bookkeeping.cut_short:
-            return "interrupted"
-        is_complete = self.trainer.global_step >= (self.trainer.max_steps or 0)
-        return "finished" if is_complete or self.bookkeeping.solved or not self.trainer.is_canceled else "interrupted"
 
     def record_metrics(self, metrics: dict[str, float]) -> None:
         """For values that are already those of the whole batch. Does nothing without a Trainer."""
@@ -119,6 +111,8 @@ class LearnerTrainModule(TrainModule):
         if result.skipped and self.control.rank == 0:
             culprits = ", ".join(result.culprits) or "none could be singled out"
             log.warning(f"Skipped an update: its loss or gradient is not finite. Samples responsible: {culprits}.")
+        if self._attached is not None:
+            self.supervisor.count_update(result.skipped)
         return result
 
     def export(self, out: Path) -> None:

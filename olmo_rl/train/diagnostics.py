@@ -221,7 +221,7 @@ class DiagnosticsCallback(Callback):
         self._checks: list[Check] = []
         self._rows: list[Mapping[str, float | None]] = []
         loader = self.trainer.data_loader
-        if isinstance(loader, RolloutDataLoader) and loader.coordinator is not None:
+        if isinstance(loader, RolloutDataLoader) and loader.service is not None:
             self._checks = list(CHECKS)
             self._rows += read_metrics(RunFolder(self.trainer.save_folder).metrics)
             self._setup = Setup(
@@ -229,7 +229,7 @@ class DiagnosticsCallback(Callback):
                 max_staleness=loader.config.max_staleness,
                 reward_scale=loader.config.rewards.scale,
                 top_p=loader.config.top_p,
-                takes_turns=loader.pool.takes_turns,
+                takes_turns=loader.service.engines.takes_turns,
                 learners=loader.module.control.size,
                 engines=loader.config.engine.count,
                 devices_per_engine=loader.config.engine.tensor_parallel,

@@ -121,7 +121,7 @@ class PolicyTrainModule(LearnerTrainModule):
         super().on_attach()
         if isinstance(loader := self.trainer.data_loader, GroupLoader):
             loader.attach(self)
-            self.trainer.add_callback("olmo_rl_rollouts", GroupLoaderCallback(loader, self))
+            self.trainer.add_callback("olmo_rl_rollouts", GroupLoaderCallback(loader, self, self.take_witness_record))
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         """Takes every update of the step but the last, whose gradient is left for `optim_step`."""

@@ -13,15 +13,19 @@ import random
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 from olmo_rl.engines.pool import EnginePool
-from olmo_rl.engines.protocol import Engine, Request, Sampling
+from olmo_rl.engines.protocol import Request, Sampling
+from olmo_rl.envs.environments import Environments
+from olmo_rl.envs.settings import EnvSettings
 from olmo_rl.rollout.coordinator import Coordinator, Rules
 from olmo_rl.rollout.cursor import PromptCursor
+from olmo_rl.rollout.group import Workers
 from olmo_rl.rollout.ledger import Ledger
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.packed import Packed
@@ -67,10 +71,14 @@ class SimulatedEngine:
     pause = resume = close = start
 
 
-class CoinFlipEnv:
-    async def rollout(self, prompt: Prompt, request: Request, engine: Engine) -> tuple[Episode, ...]:
-        has_signal = request.seeds[1] % 2
-        completions = await engine.generate(request)
+class CoinFlipScorer:
+    def __init__(self) -> None:
+        self._random = random.Random(0)
+
+    async def score(
+        self, prompt: Prompt, completions: Sequence[Completion], texts: Sequence[str]
+    ) -> tuple[Episode, ...]:
+        has_signal = self._random.random() < 0.5
         return tuple(Episode(c, "", float(has_signal and index % 2)) for index, c in enumerate(completions))
 
 
@@ -96,7 +104,9 @@ async def drive(replies: Replies, engines: int, groups: int, steps: int) -> tupl
     pool = EnginePool([lambda: SimulatedEngine(replies)] * engines)
     ledger = Ledger(PromptCursor(lambda epoch: range(len(prompts))), groups, BOUND)
     rules = Rules(Sampling(MAX_TOKENS), SAMPLES, max_useless_groups=32 * groups)
-    coordinator = Coordinator(ledger, prompts, CoinFlipEnv(), pool, rules)
+    no_decoding: Any = SimpleNamespace(renderer=SimpleNamespace(reply_text=lambda tokens, stop_tokens: ""))
+    workers = Workers(pool, CoinFlipScorer(), Environments(EnvSettings()), no_decoding, MAX_TOKENS + 200)
+    coordinator = Coordinator(ledger, prompts, workers, rules)
     await pool.start()
     await asyncio.to_thread(pool.publish, 0, NoWeights())
     marks = []

@@ -90,7 +90,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         if args.task == "few-shot":
-            stack.enter_context(mock.patch("olmo_rl.train.loaders.rollouts.stop_tokens", lambda name: ()))
+            stack.enter_context(mock.patch("olmo_rl.chat.renderer.PromptRenderer.stop_tokens", lambda *_: ()))
         start_run(configure(args, Path(folder)), {"stopwatch": watch})
 
     last = watch.reached or len(watch.marks) - 1

@@ -7,15 +7,16 @@ import pytest
 
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.engines.protocol import Sampling
-from olmo_rl.envs.single_turn import SingleTurnEnv
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.evals import sampling
-from olmo_rl.evals.folder import EvalFolder
+from olmo_rl.evals.folder import EvalFolder, UnfinishedProblem
+from olmo_rl.evals.plan import EvalPlan
 from olmo_rl.evals.sampling import evaluate
 from olmo_rl.evals.summary import compare
-from olmo_rl.nn.hub import load_hf_config, load_tokenizer, model_folder
+from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.types import Completion, Episode, Prompt
+from tests.rollout.workers import make_workers
 
 PROMPTS = [Prompt(f"p{n}", (1, 2, 3 + n)) for n in range(6)]
 LENGTH = 60
@@ -43,9 +44,9 @@ async def evaluating(out, scorer=None, prompts=PROMPTS, **options):
     await engine.start()
     try:
         await asyncio.to_thread(engine.publish, 3, FolderWeights(model_folder("tiny")))
-        env = SingleTurnEnv(load_tokenizer("tiny"), scorer or Parity())
+        workers = make_workers(engine, scorer or Parity())
         options = {"sampling": Sampling(LENGTH), "samples": 2, "seed": 0, "version": 3} | options
-        yield engine, asyncio.create_task(evaluate(prompts, env, engine, out=out, **options))
+        yield engine, asyncio.create_task(evaluate(workers, EvalPlan(prompts, **options), out))
     finally:
         await engine.close()
 
@@ -101,11 +102,16 @@ def test_an_interrupted_evaluation_draws_no_token_twice(whole, tmp_path):
         assert (tmp_path / name).read_text() == (whole / name).read_text()
 
 
+def drawn_tokens(file):
+    for problem in json.loads(file.read_text())["partials"].values():
+        yield problem["episodes"][0]["completion"]["tokens"]
+
+
 def test_tokens_are_saved_now_and_then_in_case_of_a_kill(tmp_path, monkeypatch):
     async def watch():
         async with evaluating(tmp_path, Parity(groups=0)) as (_, task):
             file = tmp_path / "unfinished.json"
-            while not file.exists() or not any(g[0][0] for g in json.loads(file.read_text())["partials"].values()):
+            while not file.exists() or not any(drawn_tokens(file)):
                 await asyncio.sleep(0.01)
             assert task.cancel()
             await asyncio.wait([task])
@@ -116,8 +122,14 @@ def test_tokens_are_saved_now_and_then_in_case_of_a_kill(tmp_path, monkeypatch):
 
 def test_the_arrays_that_separate_engines_return_are_saved(tmp_path):
     folder, partial = EvalFolder(tmp_path), Completion(array("i", [7]), array("f", [-0.5]), array("i", [3]))
-    folder.save_partials({"samples": 1}, {"p": (partial,)})
-    assert folder.resume({"samples": 1}) == ({}, {"p": (Completion((7,), (-0.5,), (3,)),)})
+    folder.save_unfinished({"samples": 1}, {"p": UnfinishedProblem((Episode(partial, "", 0.0),))})
+    expected = {"p": UnfinishedProblem((Episode(Completion((7,), (-0.5,), (3,)), "", 0.0),))}
+    assert folder.resume({"samples": 1}) == ({}, expected)
+
+    first_format = {"format": 1, "settings": {"samples": 1}, "partials": {"p": [[[7], [-0.5], [3], None]]}}
+    (tmp_path / "unfinished.json").write_text(json.dumps(first_format))
+    assert folder.summary({"samples": 1, "top_k": 5, "rewards": "unknown to format 1"}) is None
+    assert folder.resume({"samples": 1}) == ({}, expected)
 
 
 def test_tokens_of_another_weight_version_are_refused(tmp_path):
@@ -139,6 +151,6 @@ def test_a_comparison_pairs_problems_by_id(whole, tmp_path):
     finish(tmp_path / "fewer", prompts=PROMPTS[1:], sampling=Sampling(2))
     with pytest.raises(UsageError, match="needs the same problems.*share 5"):
         compare(whole, tmp_path / "fewer")
-    (tmp_path / "fewer/summary.json").write_text('{"format": 2, "settings": {}}')
-    with pytest.raises(UsageError, match="has format 2"):
+    (tmp_path / "fewer/summary.json").write_text('{"format": 99, "settings": {}}')
+    with pytest.raises(UsageError, match="has format 99"):
         compare(whole, tmp_path / "fewer")

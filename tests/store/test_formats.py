@@ -31,7 +31,14 @@ def test_rollouts_come_back_whole(tmp_path):
 def test_turns_parts_and_columns_come_back_whole(tmp_path):
     turns = (Turn(1, (7, 8), kept=2), Turn(2))
     prompt = Prompt("p", (1, 2), columns={"level": [1, None], "é": {"a": 0.5}}, row_id="17")
-    scored = episode([1, 2, 3], 0.5, parts={"math": 1.0, "mine/length": 0.25}, turns=turns)
+    scored = episode(
+        [1, 2, 3],
+        0.5,
+        parts={"math": 1.0, "mine/length": 0.25},
+        turns=turns,
+        transcript=({"role": "user", "content": "é"},),
+        env_state="[1]",
+    )
     record = dataclasses.replace(RECORD, trained=(Group(0, 0, prompt, (scored, episode([3], 0.0))),))
     write_groups(tmp_path / "file", record)
     assert read_groups(tmp_path / "file", StepRollouts) == record
@@ -41,7 +48,9 @@ def test_a_file_of_the_first_format_gets_defaults(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rollouts.FORMAT, "version", 1)
         write_groups(tmp_path / "file", RECORD)
-    first_columns = pq.read_table(tmp_path / "file").drop_columns(["row_id", "columns", "parts", "turns"])
+    first_columns = pq.read_table(tmp_path / "file").drop_columns(
+        ["row_id", "columns", "parts", "turns", "transcript", "env_state"]
+    )
     pq.write_table(first_columns, tmp_path / "file")
     assert read_groups(tmp_path / "file", StepRollouts) == RECORD
     assert rollouts.read_table(tmp_path / "file", ["turns"])[1].to_pylist() == [{"turns": []}] * 3

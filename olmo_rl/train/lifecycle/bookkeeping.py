@@ -2,12 +2,11 @@
 
 import logging
 import math
-import signal
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from olmo_core.train import ReduceType, StepSkipRange
@@ -17,8 +16,7 @@ from olmo_core.train.callbacks import (
 )
 
 from olmo_rl.distributed.control import ControlGroup
-from olmo_rl.distributed.watchdog import Watchdog, tell_torchrun
-from olmo_rl.errors import RunError
+from olmo_rl.distributed.watchdog import Watchdog
 from olmo_rl.train import _upstream
 
 log = logging.getLogger(__name__)
@@ -53,22 +51,12 @@ def reduce_by_name(by_rank: list[_upstream.Recorded], own_rank: int) -> dict[int
 class BookkeepingCallback(Callback):
     """Exchanges metrics by name, agrees on skipped steps, and tells the watchdog where the run is."""
 
-    priority: ClassVar[int] = -100  # Last, to see what the other callbacks did.
+    priority: ClassVar[int] = -100  # Late, to see what the other callbacks did.
 
     control: ControlGroup
     watchdog: Watchdog
-    failure: str | None = None
-    """Raised once the run has saved and closed."""
-    raised: bool = False
-    """The Trainer is unwinding from an exception."""
-    closed: bool = False
-    cut_short: bool = False
-    """A signal or a cancellation ended a wait for a batch or an evaluation."""
-    solved: bool = False
-    """The run stopped early because there is nothing left to learn."""
 
     def post_attach(self) -> None:
-        self._handlers: dict[signal.Signals, Any] = {}
         _upstream.replace_metric_exchange(self.trainer, self._exchange)
 
     def _exchange(self, recorded: _upstream.Recorded) -> dict[int, dict[str, float]]:
@@ -76,10 +64,6 @@ class BookkeepingCallback(Callback):
         by_rank = self.control.gather(recorded)
         self.watchdog.mark("logging metrics or saving")
         return reduce_by_name(by_rank, self.control.rank)
-
-    def hold_signals(self) -> None:
-        """The Trainer gives up its handlers before the final save, which a second signal would then cut short."""
-        self._handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def pre_load_batch(self) -> None:
         self.watchdog.mark("loading a batch")
@@ -94,14 +78,3 @@ class BookkeepingCallback(Callback):
         for callback in self.trainer.callbacks.values():
             if isinstance(callback, CheckpointerCallback):
                 _upstream.remove_surplus_checkpoints(callback)
-
-    def close(self) -> None:
-        self.closed = True
-        if not self.raised:
-            self.control.gather(None)  # A rank that left first would look dead to one that is still closing engines.
-        self.watchdog.stop()
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self.failure is not None:
-            tell_torchrun(self.failure)
-            raise RunError(self.failure)

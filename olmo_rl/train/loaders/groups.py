@@ -2,11 +2,11 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 from olmo_core.data import DataLoaderBase
@@ -17,11 +17,9 @@ from olmo_rl import metric_names
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, encode_groups
-from olmo_rl.store.witness import write_witness_record
+from olmo_rl.store.witness import WitnessRecord, write_witness_record
+from olmo_rl.train.base_module import LearnerTrainModule
 from olmo_rl.train.batch_metrics import batch_metrics
-
-if TYPE_CHECKING:
-    from olmo_rl.train.policy_module import PolicyTrainModule
 
 
 class GroupLoader(DataLoaderBase):
@@ -36,16 +34,14 @@ class GroupLoader(DataLoaderBase):
         )
         self.rollouts: StepRollouts | None = None
         """On rank 0, all about the latest batch."""
-        self.ended: str | None = None
-        """Why there will be no more batches."""
 
-    def attach(self, module: "PolicyTrainModule") -> None:
+    def attach(self, module: LearnerTrainModule) -> None:
         self.module = module
         self.folder = RunFolder(module.trainer.save_folder)
 
     @abstractmethod
     def next_rollouts(self) -> StepRollouts | None:
-        """The next step's rollouts, on rank 0. Sets `ended`, on all ranks, if there are none."""
+        """The next step's rollouts, on rank 0. If there are none, the supervisor has an early ending."""
 
     def start(self) -> None:
         """Runs before the first step, with the weights loaded."""
@@ -65,9 +61,10 @@ class GroupLoader(DataLoaderBase):
     def _iter_batches(self) -> Iterator[dict[str, Any]]:
         if not hasattr(self, "module"):
             raise RuntimeError("This loader works inside a Trainer whose train module is a PolicyTrainModule.")
-        while True:
+        supervisor = self.module.supervisor
+        while supervisor.early_ending is None:
             self.rollouts = rollouts = self.next_rollouts()
-            if self.ended is not None:
+            if supervisor.early_ending is not None:
                 return
             # The train module sends each rank its own packs.
             summary = self.module.control.broadcast(rollouts and _summary(rollouts))
@@ -76,8 +73,8 @@ class GroupLoader(DataLoaderBase):
     def reset(self) -> None:
         """The Trainer calls this when the batches end, and would start another epoch."""
         super().reset()
-        if self.ended is not None:
-            self.module.trainer.cancel_run(self.ended, no_sync=True)
+        if (ending := self.module.supervisor.early_ending) is not None:
+            self.module.trainer.cancel_run(ending.reason, no_sync=True)
 
     def reshuffle(self, epoch: int | None = None, **_: Any) -> None:
         """The order of prompts is the ledger's affair."""
@@ -112,7 +109,8 @@ class GroupLoaderCallback(Callback):
     priority: ClassVar[int] = 50  # Ahead of the checkpointer: a checkpoint implies the records of its steps.
 
     loader: GroupLoader
-    module: "PolicyTrainModule"
+    module: LearnerTrainModule
+    take_witness_record: Callable[[], WitnessRecord]
 
     def post_attach(self) -> None:
         self._scribe = ThreadPoolExecutor(1, "olmo-rl-rollouts")
@@ -132,7 +130,7 @@ class GroupLoaderCallback(Callback):
     def post_train_batch(self) -> None:
         self.loader.step_done()
         self.module.watchdog.mark("recording a step")
-        witness_record = self.module.take_witness_record()
+        witness_record = self.take_witness_record()
         if self.loader.rollouts is not None:
             content, metrics = self._record.result()
             write_witness_record(self.loader.folder.witness(self.step), witness_record)

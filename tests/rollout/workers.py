@@ -1,0 +1,13 @@
+"""What a `GroupRollout` calls on, around any engine and scorer."""
+
+from olmo_rl.chat.conversation import ConversationRenderer
+from olmo_rl.chat.renderer import PromptRenderer
+from olmo_rl.envs.environments import Environments
+from olmo_rl.envs.settings import EnvSettings
+from olmo_rl.nn.hub import load_tokenizer
+from olmo_rl.rollout.group import Workers
+
+
+def make_workers(engine, scorer, tokenizer=None, template=None, max_length=10_000, **settings):
+    chat = ConversationRenderer(PromptRenderer(tokenizer or load_tokenizer("tiny"), template))
+    return Workers(engine, scorer, Environments(EnvSettings(**settings)), chat, max_length)
