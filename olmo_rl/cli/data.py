@@ -28,15 +28,18 @@ def add_verifier_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--split", help="of a hub dataset or a folder")
+    parser.add_argument("--split", help="of a hub dataset, a folder, or rows with a split column")
+    parser.add_argument("--encoding", help="of a text file, if it is neither Unicode nor Windows-1252")
     parser.add_argument("--subset", help="a hub dataset's configuration")
-    parser.add_argument("--prompt-column", metavar="NAME", help="the column with the problem, if it is not found")
+    parser.add_argument(
+        "--prompt-column", metavar="NAME", help="the column with the problem, or several: context+question"
+    )
     parser.add_argument("--answer-column", metavar="NAME", help="the column with the answer, if it is not found")
     add_verifier_arguments(parser)
 
 
 def source_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(args, name) for name in ("split", "subset", "prompt_column", "answer_column")}
+    options = {name: getattr(args, name) for name in ("split", "subset", "encoding", "prompt_column", "answer_column")}
     return options | {"verifier": args.verifier or None}
 
 

@@ -4,53 +4,70 @@
 strings fail) and cannot name the line of a broken row.
 """
 
-import csv
 import itertools
 import json
 import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO
 
-from olmo_rl.data.text import MAX_ROW_SIZE, decode, open_bytes, row_too_large, split_lines
+from olmo_rl.data.records import Record, no_room_for_rows
+from olmo_rl.data.tables import read_table
+from olmo_rl.data.text import MAX_ROW_SIZE, decode, detect_encoding, open_bytes, row_too_large, split_lines
 from olmo_rl.errors import UsageError
 
 SUFFIXES = tuple(f".{kind}{gz}" for kind in ("jsonl", "ndjson", "json", "parquet", "csv", "tsv") for gz in ("", ".gz"))
-_HEADER_SEARCH_LINES = 50
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
-class Record(NamedTuple):
-    where: str
-    """Such as "train.jsonl, line 7"."""
-    fields: dict[str, Any]
-    delimiter: str = ""
-    """Between the cells, if the file is a table."""
+def without_suffix(name: str) -> str:
+    for suffix in SUFFIXES:
+        if name.lower().endswith(suffix):
+            return name[: -len(suffix)]
+    return name
 
 
-def column_key(name: object) -> str:
-    """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
-def read_file(path: str, columns: Collection[str]) -> Iterator[Record]:
+def read_file(path: str, columns: Collection[str], encoding: str | None = None) -> Iterator[Record]:
     """`columns` are the keys by which a table's header is known from a title above it."""
     name = "standard input" if path == "-" else path
     suffix = path.lower().removesuffix(".gz").rpartition(".")[2]
     with open_bytes(path) as (head, stream):
         if head.startswith(b"PAR1"):
-            yield from _read_parquet(name, stream)
+            if encoding is not None:
+                raise UsageError(f"{name} is a Parquet file, which has no encoding to choose. Remove '{encoding}'.")
+            yield from _read_parquet(name, head, stream)
             return
-        chunks = decode(name, head, stream)
-        first = next(chunks, "")
-        if suffix == "parquet" and first:
+        if suffix == "parquet" and head:
             raise UsageError(f"{name} is not a Parquet file, despite its name.")
+        encoding = encoding or detect_encoding(head)
+        chunks = decode(name, head, stream, encoding)
+        first = next(chunks, "")
         chunks = itertools.chain([first], chunks)
         if suffix in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*\{)', first):
-            yield from _read_json(name, chunks)
+            records = _read_json(name, chunks)
         else:
-            yield from _read_table(name, split_lines(name, chunks), columns)
+            records = read_table(name, split_lines(name, chunks), columns)
+        for record in records:
+            yield record._replace(encoding=encoding)
+
+
+def _read_parquet(name: str, head: bytes, stream: IO[bytes]) -> Iterator[Record]:
+    from olmo_rl.data.arrow import read_parquet
+
+    if hasattr(stream, "raw") and stream.seekable():
+        yield from read_parquet(name, stream)
+        return
+    # It is gzipped or piped, and Parquet is read from its end.
+    with tempfile.TemporaryFile(buffering=0) as copy:
+        try:
+            copy.write(head)
+            shutil.copyfileobj(stream, copy)
+        except OSError as error:
+            if error.errno is None:  # gzip's own
+                raise
+            raise no_room_for_rows(error) from None
+        yield from read_parquet(name, copy)
 
 
 def _read_json(name: str, chunks: Iterator[str]) -> Iterator[Record]:
@@ -93,82 +110,3 @@ def _read_json(name: str, chunks: Iterator[str]) -> Iterator[Record]:
                 raise row_too_large(where)
             yield Record(where, fields)
             line += buffer.count("\n", start, position)
-
-
-def _read_table(name: str, lines: Iterator[str], columns: Collection[str]) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))
-    top = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
-    if not "".join(top).strip():
-        return
-
-    def cells_of(index: int, delimiter: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([top[index]], delimiter=delimiter, skipinitialspace=True))]
-
-    def likeness(choice: tuple[int, str]) -> tuple[int, int, int]:
-        cells = cells_of(*choice)
-        return min(2, sum(column_key(cell) in columns for cell in cells)), -choice[0], len(cells)
-
-    above, delimiter = max(itertools.product(range(len(top)), ",;\t|"), key=likeness)
-    header = cells_of(above, delimiter)
-    while header and not header[-1]:
-        header.pop()
-    for key in columns:
-        if [column_key(cell) for cell in header].count(key) > 1:
-            raise UsageError(f"{name}, line {above + 1}: two columns are named '{key}'. Rename one.")
-    if len(header) == 1 and delimiter == ",":
-        delimiter = "\x1f"  # with one column, a comma is part of the text
-
-    where, size = name, 0
-
-    def body() -> Iterator[str]:
-        nonlocal size
-        for line in itertools.chain(top[above + 1 :], lines):
-            if (size := size + len(line)) > MAX_ROW_SIZE:
-                raise row_too_large(where)
-            yield line
-
-    reader = csv.reader(body(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        where, size = f"{name}, line {above + reader.line_num + 2}", 0
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise UsageError(
-                f"{where}: a quotation mark is unclosed or misplaced ({error}). Put the whole cell in quotation marks, "
-                "and double those inside it."
-            ) from None
-        if not any(cells):
-            continue
-        if len(cells) < len(header) or any(cells[len(header) :]):
-            raise UsageError(
-                f"{where}: the header has {len(header)} cells, but the row that starts {cells[0][:30]!r} has "
-                f"{len(cells)}. A cell that holds {delimiter!r} or a line break needs quotation marks around it."
-            )
-        if cells[: len(header)] == header or cells[0].lower() in ("total", "totals", "grand total"):
-            raise UsageError(f"{where}: the row that starts {cells[0]!r} is a header or a total, not data. Remove it.")
-        yield Record(where, dict(zip(header, cells, strict=False)), delimiter)
-
-
-def _read_parquet(name: str, stream: IO[bytes]) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    with tempfile.TemporaryFile() as copy:
-        if not hasattr(stream, "raw") or not stream.seekable():  # gzipped or piped, and Parquet is read from its end
-            shutil.copyfileobj(stream, copy)
-            stream = copy
-        try:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for batch in file.iter_batches(256, use_threads=False):
-                if batch.nbytes > MAX_ROW_SIZE:
-                    for index in range(len(batch)):
-                        if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
-                            raise row_too_large(f"{name}, row {number + index + 1}")
-                for fields in batch.to_pylist():
-                    number += 1
-                    yield Record(f"{name}, row {number}", fields)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise UsageError(f"{name} is a damaged or unfinished Parquet file: {error}") from None

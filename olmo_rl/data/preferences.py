@@ -15,9 +15,10 @@ from olmo_core.config import Config
 from olmo_rl.chat.renderer import PromptRenderer
 from olmo_rl.chat.templates import TEMPLATES
 from olmo_rl.data.fields import Messages, as_messages, find, is_blank, missing, structured
-from olmo_rl.data.files import Record
-from olmo_rl.data.rows import PROMPT_COLUMNS, find_prompt
-from olmo_rl.data.sources import check_source, read_source
+from olmo_rl.data.in_memory import as_paths
+from olmo_rl.data.prompts import PROMPT_COLUMNS, find_prompt
+from olmo_rl.data.records import Record
+from olmo_rl.data.sources import Source, check_source
 from olmo_rl.data.templates import load_template
 from olmo_rl.errors import UsageError
 from olmo_rl.store.path_fields import PathKind, holds
@@ -75,12 +76,17 @@ class PreferenceDatasetConfig(Config):
     plain if all rows are plain text under TRL's column names."""
     seed: int = 0
     """Decides which prompts are held out."""
+    encoding: str | None = None
+    """Of the text files. By default, whichever Unicode encoding or Windows-1252 each is in."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_paths(value) if name == "sources" else value)
 
     def validate(self) -> None:
         if not self.sources:
             raise UsageError("There are no preference pairs: give --data, or list them under `sources`.")
         for source in self.sources:
-            check_source(source)
+            check_source(source, encoding=self.encoding)
         if self.max_tokens < 1:
             raise UsageError(f"The pairs' max_tokens must be at least 1, not {self.max_tokens}.")
         if not 0 <= self.held_out < 1:
@@ -129,8 +135,13 @@ class PreferenceDatasetConfig(Config):
         )
 
     def _rows(self) -> Iterator["_Row"]:
-        for source in self.sources:
-            yield from map(_read_row, read_source(source, ("chosen", "rejected", *_PROMPT_COLUMNS), split=self.split))
+        for name in self.sources:
+            source = Source(name, ("chosen", "rejected", *_PROMPT_COLUMNS), split=self.split, encoding=self.encoding)
+            for record in source:
+                row = _read_row(record)
+                prompt, margin = find_prompt(record, _PROMPT_COLUMNS)[0], find(record, ["margin"])[0]
+                source.report(record, {"prompt": prompt, "replies": "chosen+rejected", "margin": margin})
+                yield row
 
 
 class _Row(NamedTuple):

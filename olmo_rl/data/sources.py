@@ -1,106 +1,45 @@
 """Where records come from: a file, a folder of files, a hub dataset or a Python function."""
 
+import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from olmo_rl.data.files import SUFFIXES, Record, read_file
+from olmo_rl.data.benchmarks import BENCHMARKS, Benchmark
+from olmo_rl.data.fields import find
+from olmo_rl.data.files import SUFFIXES, read_file, without_suffix
+from olmo_rl.data.folders import choose_files, listed, names_split, splits_in
 from olmo_rl.data.hub import dataset_commit, load_splits
 from olmo_rl.data.imports import is_import_path, load_object
+from olmo_rl.data.records import Record, column_key, warn_once
+from olmo_rl.data.text import check_encoding
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.notices import NOTICE
 from olmo_rl.store.hub import split_revision
 
+log = logging.getLogger(__name__)
 
-class Benchmark(NamedTuple):
-    repository: str
-    subset: str | None = None
-    verifier: str | None = None
-
-
-BENCHMARKS = {
-    "aime2024": Benchmark("HuggingFaceH4/aime_2024"),
-    "aime2025": Benchmark("MathArena/aime_2025"),
-    "brumo2025": Benchmark("MathArena/brumo_2025"),
-    "math500": Benchmark("HuggingFaceH4/MATH-500"),
-    "gsm8k": Benchmark("openai/gsm8k", "main", "gsm8k"),
-}
+MAX_FUNCTION_ROWS = 5_000_000
+"""A function that yields more is taken to have no end."""
+_MOST_REPORTS = 4
 
 
 def is_local(source: str) -> bool:
     return source == "-" or os.path.exists(os.path.expanduser(source))
 
 
+def benchmark_of(source: str) -> Benchmark | None:
+    """What a short name stands for, unless there is a file of that name."""
+    return None if is_local(source) else BENCHMARKS.get(split_revision(source)[0])
+
+
 def source_label(source: str) -> str:
     """A short name for metrics and reports."""
     if is_import_path(source):
         return source.rpartition(":")[2]
-    name = Path(split_revision(source)[0]).name
-    return next((name[: -len(suffix)] for suffix in SUFFIXES if name.lower().endswith(suffix)), name)
-
-
-def check_source(source: str) -> None:
-    """Refuses, without reading anything, a name that can only be a mistake."""
-    if is_local(source) or benchmark_of(source) or is_import_path(source):
-        return
-    if source.lower().endswith(SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", split_revision(source)[0]):
-        hint = "" if "." in source or "/" in source else f" Nor is it a short name. {suggest(source, BENCHMARKS)}"
-        raise UsageError(f"There is no file '{source}'.{hint}")
-
-
-def read_source(
-    source: str,
-    columns: Collection[str],
-    *,
-    split: str | None = None,
-    subset: str | None = None,
-    evaluation: bool = False,
-) -> Iterator[Record]:
-    """All records of a source, of which there must be some. `evaluation` makes "test" the default split."""
-    check_source(source)
-    records: Iterable[Record]
-    if is_local(source):
-        files = _files(source, split, evaluation)
-        records = (record for file in files for record in read_file(file, columns))
-    elif is_import_path(source):
-        records = _numbered(source, load_object(source)())
-    else:
-        records = _numbered(source, _load_from_hub(source, split, subset, evaluation))
-    record = None
-    for record in records:
-        yield record
-    if record is None:
-        raise UsageError(f"{'Standard input' if source == '-' else source} has no rows.")
-
-
-def _files(source: str, split: str | None, evaluation: bool) -> list[str]:
-    folder = Path(source).expanduser()
-    if not folder.is_dir():
-        return [source]
-    files = [file for file in sorted(folder.iterdir()) if file.name.lower().endswith(SUFFIXES) and file.name[0] != "."]
-    if not files:
-        raise UsageError(f"The folder {source} has no JSON, CSV, TSV or Parquet file. Name the file itself.")
-    # Reading train.jsonl and test.jsonl as one set would be a silent leak.
-    words = {file: re.split(r"[^a-z0-9]+", file.name.lower()) for file in files}
-    splits = {word for name in words.values() for word in name} & {"train", "test", "validation", "val", "dev", split}
-    if splits or split:
-        split = _choose_split(source, [str(name) for name in splits], split, evaluation)
-    return [str(file) for file in files if split is None or split in words[file]]
-
-
-def _choose_split(source: str, splits: list[str], split: str | None, evaluation: bool) -> str:
-    split = split or (splits[0] if len(splits) == 1 else "test" if evaluation else "train")
-    if split not in splits:
-        raise UsageError(f"{source} has no split '{split}'. {suggest(split, splits) if splits else 'Give no split.'}")
-    return split
-
-
-def _load_from_hub(source: str, split: str | None, subset: str | None, evaluation: bool) -> Iterable[Any]:
-    name, revision = split_revision(source)
-    benchmark = BENCHMARKS.get(name, Benchmark(name))
-    splits = load_splits(benchmark.repository, subset or benchmark.subset, revision)
-    return splits[_choose_split(source, list(splits), split, evaluation)]
+    return without_suffix(Path(split_revision(source)[0]).name)
 
 
 def source_commit(source: str) -> str | None:
@@ -112,14 +51,151 @@ def source_commit(source: str) -> str | None:
     return dataset_commit(BENCHMARKS.get(name, Benchmark(name)).repository, revision)
 
 
-def benchmark_of(source: str) -> Benchmark | None:
-    """What a short name stands for, unless there is a file of that name."""
-    return None if is_local(source) else BENCHMARKS.get(split_revision(source)[0])
+def check_source(source: str, *, subset: str | None = None, encoding: str | None = None) -> None:
+    """Refuses, without reading anything, a name or a setting that can only be a mistake."""
+    on_hub = not is_local(source) and not is_import_path(source)
+    could_be_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", split_revision(source)[0])
+    if on_hub and not benchmark_of(source) and (source.lower().endswith(SUFFIXES) or not could_be_repository):
+        hint = "" if "." in source or "/" in source else f" Nor is it a short name. {suggest(source, BENCHMARKS)}"
+        raise UsageError(f"There is no file '{source}'.{hint}")
+    if subset is not None and not on_hub:
+        raise UsageError(f"Only a hub dataset has subsets, and {source} is none. Remove the subset '{subset}'.")
+    if encoding is not None:
+        check_encoding(encoding)
+        if not is_local(source):
+            raise UsageError(f"Only a file has an encoding, and {source} is none. Remove the encoding '{encoding}'.")
+
+
+class Source:
+    """The records of one source, of which there must be some.
+
+    source = Source("data/", columns=["question", "answer"])
+    for record in source:
+        source.report(record, {"prompt": "question"})
+    """
+
+    def __init__(
+        self,
+        name: str,
+        columns: Collection[str],
+        *,
+        split: str | None = None,
+        subset: str | None = None,
+        encoding: str | None = None,
+        evaluation: bool = False,
+    ) -> None:
+        """A table's header is known by `columns`. `evaluation` makes "test" the default split."""
+        check_source(name, subset=subset, encoding=encoding)
+        self._name = "standard input" if name == "-" else name
+        self._split = split
+        self._parts = ""
+        """Which of the source's files or splits are read."""
+        self._reported: set[Any] = set()
+        self._records: Iterable[Record]
+        if os.path.isdir(os.path.expanduser(name)):
+            files, ignored = choose_files(name, split, evaluation)
+            self._parts = f"files {listed(files)}" + (f"; ignored {listed(ignored)}" if ignored else "")
+            self._records = (record for file in files for record in read_file(str(file), columns, encoding))
+        elif is_local(name):
+            self._records = _of_split(name, read_file(name, columns, encoding), split)
+        elif is_import_path(name):
+            self._records = _of_split(name, given_rows(name, load_object(name)), split)
+        else:
+            self._records = _numbered(name, self._load_from_hub(name, split, subset, evaluation))
+
+    def __iter__(self) -> Iterator[Record]:
+        record = None
+        for record in self._records:
+            yield record
+        if record is None:
+            raise UsageError(f"{self._name} has no rows" + (f" of the split '{self._split}'." if self._split else "."))
+
+    def report(self, record: Record, used: Mapping[str, str | None], note: str = "") -> None:
+        """Says in one line what is read, at the first row and where that changes. `used` gives each part's column."""
+        key = (*used.values(), note, record.encoding)
+        if key in self._reported or len(self._reported) >= _MOST_REPORTS:
+            return
+        subject = self._name if not self._reported else record.where
+        self._reported.add(key)
+        details = [self._parts]
+        if record.encoding and not record.encoding.lower().startswith("utf-8"):
+            details.append(f"as {record.encoding}")
+        if any(details):
+            subject += f" ({'; '.join(filter(None, details))})"
+        read = [f"{part} from '{column}'" for part, column in used.items() if column]
+        taken = {name.partition(".")[0] for column in used.values() if column for name in column.split("+")}
+        ignored = [f"{name!s:.40}" for name in record.fields if column_key(name) not in taken]
+        line = f"Reading {subject}: {', '.join(filter(None, [*read, note]))}"
+        if ignored:
+            line += f"; ignored columns: {', '.join(ignored[:20])}" + (", ..." if len(ignored) > 20 else "")
+        log.log(NOTICE, "%s.", line)
+
+    def _load_from_hub(self, source: str, split: str | None, subset: str | None, evaluation: bool) -> Iterable[Any]:
+        import datasets
+
+        name, revision = split_revision(source)
+        benchmark = BENCHMARKS.get(name, Benchmark(name))
+        splits = load_splits(benchmark.repository, subset or benchmark.subset, revision)
+        if split is None and len(splits) == 1:
+            [split] = splits
+            if not evaluation and splits_in(split) - {"train"}:
+                log.warning("%s has only the split '%s', which is meant for evaluation.", source, split)
+        split = split or ("test" if evaluation else "train")
+        sizes = {name: len(rows) for name, rows in splits.items()}
+        try:
+            # `datasets` has its own way to write slices and sums, as in "train[:100]+validation".
+            slices = datasets.ReadInstruction.from_spec("+".join(sizes) if split == "all" else split).to_absolute(sizes)
+        except ValueError:
+            raise UsageError(f"{source} has no split '{split}'. {suggest(split, splits)}") from None
+        others = sorted(splits.keys() - {part.splitname for part in slices})
+        self._parts = f"split {split}" + (f"; ignored {', '.join(others)}" if others else "")
+        chosen = [splits[part.splitname].select(range(part.from_, part.to)) for part in slices]
+        return datasets.concatenate_datasets(chosen)
+
+
+def read_source(source: str, columns: Collection[str], **options: Any) -> Iterator[Record]:
+    """All records of a source. The options are those of `Source`."""
+    return iter(Source(source, columns, **options))
+
+
+def _of_split(source: str, records: Iterable[Record], split: str | None) -> Iterator[Record]:
+    """One file has splits only if its rows have a column that names them."""
+    seen: set[str] = set()
+    for record in records:
+        own = find(record, ["split"])[1]
+        if not isinstance(own, str):
+            # open-instruct's scripts give every local file the split "train".
+            if split not in (None, "train") and not names_split(Path(source).name, split):
+                raise UsageError(f"{record.where}: the split '{split}' is asked for, but no column names a split.")
+        elif split is not None:
+            if not names_split(own, split):
+                continue
+        else:
+            seen |= splits_in(own)
+            if len(seen) > 1:
+                mixed = " and ".join(sorted(seen))
+                warn_once(
+                    record.where, "splits", f"rows of {mixed} are read as one set. Choose with `split` (--split)."
+                )
+        yield record
+
+
+def given_rows(source: str, rows: Any) -> Iterator[Record]:
+    """The records of a user's rows, or of a function that returns or yields them."""
+    for number, record in enumerate(_numbered(source, rows() if callable(rows) else rows), 1):
+        if number > MAX_FUNCTION_ROWS:
+            raise UsageError(f"{source} gave more than the limit of {MAX_FUNCTION_ROWS:,} rows. Make it stop sooner.")
+        yield record
 
 
 def _numbered(source: str, rows: Any) -> Iterator[Record]:
-    if not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
-        raise UsageError(f"{source} must return or yield rows, each a dict, but it returned {rows!r:.60}.")
+    """The records of rows that are Python's dicts, as in a list or a `datasets.Dataset`."""
+    if isinstance(rows, Mapping | str) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
+        raise UsageError(f"{source} must give rows, each a dict, but it gave {rows!r:.60}.")
+    if hasattr(getattr(rows, "features", None), "arrow_schema"):
+        from olmo_rl.data.arrow import dataset_rows
+
+        rows = dataset_rows(rows)
     for number, fields in enumerate(rows, 1):
         if not isinstance(fields, Mapping):
             raise UsageError(f"{source}, row {number}: expected a dict, but found {fields!r:.60}.")

@@ -1,10 +1,9 @@
-"""Text files as people save them: any Unicode encoding, any line ends, perhaps gzipped."""
+"""Text files as people save them: Unicode or Windows-1252, any line ends, perhaps gzipped."""
 
 import codecs
 import gzip
 import io
 import os
-import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -16,60 +15,84 @@ from olmo_rl.errors import UsageError
 MAX_ROW_SIZE = 4_000_000
 """The most characters in one row of a data file."""
 CHUNK_SIZE = 1 << 18
+SAMPLE_SIZE = 1 << 20
+"""The bytes at the start of a file from which its encoding is told."""
 
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",
 )
 _NOT_TEXT = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive. Save it as CSV (UTF-8), or unpack it",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV (UTF-8)",
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
 def open_bytes(path: str | os.PathLike[str]) -> Iterator[tuple[bytes, IO[bytes]]]:
-    """A file's first bytes and a stream of all of it, unzipped. "-" is standard input."""
+    """A file's first `SAMPLE_SIZE` bytes and a stream of the rest, unzipped. "-" is standard input."""
     try:
         with ExitStack() as stack:
             stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(os.path.expanduser(path), "rb"))
             if stream.peek(2).startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.open(stream))
-            yield stream.peek(64)[:64], stream
+            head = stream.read(SAMPLE_SIZE)
+            for magic, problem in _NOT_TEXT.items():
+                if head.startswith(magic):
+                    raise UsageError(f"{path} {problem}.")
+            yield head, stream
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path} is a damaged or unfinished gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def decode(name: str, head: bytes, stream: IO[bytes]) -> Iterator[str]:
+def detect_encoding(head: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(head, max_bytes=SAMPLE_SIZE, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if found in (None, "ascii") else str(found)
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise UsageError(f"There is no text encoding '{encoding}'. Give one such as utf-8 or windows-1252.") from None
+
+
+def decode(name: str, head: bytes, stream: IO[bytes], encoding: str) -> Iterator[str]:
     """The text in chunks, with no byte-order mark and with every line end as a line feed."""
-    for magic, problem in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise UsageError(f"{name} {problem}.")
-    encoding = next((encoding for marks, encoding in _BYTE_ORDER_MARKS if head.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in head[:2]:
-        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-    # Bad bytes are let through at first, so that the message can name their line.
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True)
-    line, block = 1, b"start"
-    while block:
-        block = stream.read(CHUNK_SIZE)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    start = io.BytesIO(head)
+    line, mark = 1, "\ufeff"
+    while True:
+        block = start.read(CHUNK_SIZE) or stream.read(CHUNK_SIZE)
         try:
             chunk = decoder.decode(block, final=not block)
         except UnicodeError as error:
-            raise UsageError(f"{name} is damaged {encoding} text ({error}). Save it as UTF-8.") from None
-        if not chunk.isascii() and (bad := _UNDECODED.search(chunk)):
-            line += chunk.count("\n", 0, bad.start())
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object.count(b"\n", 0, error.start)
             raise UsageError(
-                f"{name}, line {line}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8. The file has another encoding, "
-                "such as Windows-1252: save it as UTF-8."
-            )
-        line += chunk.count("\n")
+                f"{name}, line {line}: the text is not valid {encoding}. Save the file as UTF-8 or, for data, name its "
+                "encoding with the source's `encoding` (--encoding)."
+            ) from None
+        if chunk:
+            line += chunk.count("\n")
+            chunk, mark = chunk.removeprefix(mark), ""
         if chunk:
             yield chunk
+        if not block:
+            return
 
 
 def split_lines(name: str, chunks: Iterable[str]) -> Iterator[str]:
@@ -94,4 +117,4 @@ def row_too_large(where: str) -> UsageError:
 def read_text(path: str | os.PathLike[str]) -> str:
     """The whole of a small file, such as a config or a template."""
     with open_bytes(path) as (head, stream):
-        return "".join(decode(str(path), head, stream))
+        return "".join(decode(str(path), head, stream, detect_encoding(head)))

@@ -61,6 +61,7 @@ SAVED = {
     "cr": lambda content: content.replace("\n", "\r").encode(),
     "utf-16": lambda content: content.encode("utf-16"),
     "utf-16-be with no mark": lambda content: content.encode("utf-16-be"),
+    "windows-1252": lambda content: content.encode("cp1252"),
     "utf-32": lambda content: content.encode("utf-32"),
     "gzipped utf-16": lambda content: gzip.compress(content.encode("utf-16")),
     "blank lines": lambda content: f"\n \n{content}\n\n  \n".encode(),
@@ -120,7 +121,16 @@ GOOD = '{"question": "q", "answer": 1}\n'
         ("a.jsonl", GOOD + r'{"question": "q", "answer": "\text{a}"}', r"line 2: .*lost a backslash"),
         ("a.jsonl", GOOD + r'{"question": "\ud83d", "answer": 1}', r"line 2: .*half a character"),
         ("a.jsonl", GOOD + '{"question": "q", "answer": "x", "verifier": "gsm8k"}', r"line 2: .*compares numbers"),
-        ("a.jsonl", (GOOD + '{"question": "é", "answer": 1}').encode("cp1252"), r"line 2: byte 0xe9 is not UTF-8"),
+        ("a.jsonl", GOOD.encode() + b" " * 2**20 + b'{"question": "\xe9"}', r"line 2: .*not valid utf-8.*--encoding"),
+        ("a.jsonl", GOOD + r'{"question": "q", "answer": "\neq 2"}', r"line 2: .*lost a backslash"),
+        ("a.jsonl", GOOD + r'{"question": "q", "answer": "x \ne 2"}', r"line 2: .*lost a backslash"),
+        ("a.jsonl", GOOD + r'{"question": "q", "answer": "2\rho"}', r"line 2: .*lost a backslash"),
+        ("a.jsonl", r'{"question": "q", "label": "algebra", "solution": "\\boxed{4}"}', r"line 1: either 'label'"),
+        ("a.csv", "question,answer\nq,2-Jan\n", r"line 2: .*is a date"),
+        ("a.csv", "question,answer\nq,Mar-50\n", r"line 2: .*is a date"),
+        ("a.csv", "question,answer\nq,1/2/2024\n", r"line 2: .*is a date"),
+        ("a.csv", "question,answer\nq,1.23457E+14\n", r"line 2: .*has rounded"),
+        ("a.tsv", 'question\tanswer\n"Hi\t1\nq\t2\nA 5"\t3\n', r"line 2: quotation marks join 3 lines"),
         ("a.json", f"[\n{GOOD},{GOOD}", r"line 4: .*cut short"),
         ("a.csv", 'question,answer\n"two\nlines",1\nwhat, then,2\n', r"line 4: the header has 2 cells"),
         ("a.csv", 'question,answer\n"open,1\nq,2\n', r"line 2: a quotation mark"),
@@ -252,3 +262,68 @@ def test_real_files_load_whole_with_no_options(shared, name, count, first_answer
     assert {name for row in rows for name in row.verifiers} <= {"math", "gsm8k"}
     if "gsm8k" in name or "aime" in name:
         assert all(str(int(row.ground_truth)) == row.ground_truth for row in rows)
+
+
+def test_a_long_plain_start_leaves_the_rest_utf_8(load):
+    assert load("a.jsonl", GOOD + " " * 2**20 + '{"question": "é", "answer": 1}')[1].messages[0]["content"] == "é"
+
+
+def test_an_encoding_can_be_named(load):
+    content = "question,answer\nŁódź?,1\n".encode("cp1250")
+    assert load("a.csv", content, encoding="windows-1250")[0].messages[0]["content"] == "Łódź?"
+    with pytest.raises(UsageError, match="line 2: the text is not valid utf-8"):
+        load("a.csv", content, encoding="utf-8")
+    with pytest.raises(UsageError, match="no text encoding 'klingon'"):
+        load("a.csv", content, encoding="klingon")
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.text("aé×½€“°²–ß±√≤数🙂 ", min_size=1, max_size=8), st.sampled_from(["utf-8", "utf-16", "cp1252"]))
+def test_the_encoding_of_a_short_file_is_told(tmp_path_factory, question, encoding):
+    content = f"question,answer\n{question},1\n".encode(encoding, "ignore")
+    file = tmp_path_factory.getbasetemp() / "short.csv"
+    file.write_bytes(content)
+    assert read_text(file) == content.decode(encoding)
+
+
+def test_reading_says_what_it_read(load, caplog):
+    caplog.set_level("INFO")
+    load("a.csv", "ID,question,answer,level\n7,é,1,hard\n8,q,2,easy\n".encode("cp1252"))
+    [line] = caplog.messages
+    assert line.endswith(
+        "a.csv (as Windows-1252): prompt from 'question', answer from 'answer', id from 'id', graded by math; "
+        "ignored columns: level."
+    )
+
+
+def test_a_row_keeps_its_columns_and_its_own_id(load):
+    [row] = load("a.csv", 'id,question,answer,numbers,code\nq7,q,1,"[1, 2]",007\n')
+    assert (row.row_id, row.columns["numbers"], row.columns["code"]) == ("q7", [1, 2], "007")
+
+
+def test_parts_of_a_prompt_in_other_columns_are_named_and_can_be_joined(load, caplog):
+    record = {"system": "Be brief.", "context": "Two cats.", "question": "How many?", "choices": [1, 2], "answer": "B"}
+    load("a.jsonl", jsonl([record]))
+    assert "--prompt-column) to system+context+question+choices" in caplog.text
+    [row] = load("a.jsonl", jsonl([record]), prompt_column="system+context+question+choices")
+    assert [message["content"] for message in row.messages] == ["Be brief.", "Two cats.\n\nHow many?\n\nA. 1\nB. 2"]
+
+
+@pytest.mark.parametrize("latex", [r"\frac{1}{2}", r"2 \times 4", r"x \neq 2", r"\beta", r"\rho", r"\tan x"])
+def test_a_prompt_that_lost_a_backslash_is_named(load, caplog, latex):
+    load("a.jsonl", jsonl([{"question": "def f():\n\ttext = 1\nequal", "answer": 1}]))
+    assert not caplog.messages
+    load("a.jsonl", GOOD + f'{{"question": "Find {latex}", "answer": 1}}')
+    assert "line 2" in caplog.text and "lost a backslash" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [pyarrow.float32(), pyarrow.float16()])
+def test_a_narrow_float_is_its_shortest_decimal(tmp_path, kind):
+    answers = pyarrow.array([0.1, 2.7]).cast(kind)
+    nested = pyarrow.StructArray.from_arrays([answers], ["ground_truth"])
+    listed = pyarrow.ListArray.from_arrays([0, 1, 2], answers)
+    for columns in ({"answer": answers}, {"reward_model": nested}, {"answer": listed}):
+        pyarrow.parquet.write_table(pyarrow.table({"question": ["a", "b"], **columns}), tmp_path / "a.parquet")
+        assert [row.ground_truth for row in read_rows(str(tmp_path / "a.parquet"))] == ["0.1", "2.7"]
+    row = next(read_rows(str(tmp_path / "a.parquet"), verifier="mine"))
+    assert row.ground_truth == row.columns["answer"] == [0.1]

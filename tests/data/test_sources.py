@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from olmo_rl.data.benchmarks import BENCHMARKS
 from olmo_rl.data.rows import read_rows
-from olmo_rl.data.sources import BENCHMARKS
 from olmo_rl.errors import UsageError
 
 
@@ -76,3 +76,44 @@ def test_a_function_can_make_the_rows(tmp_path):
 def test_a_mistyped_name_is_refused_without_asking_the_hub(source, message):
     with pytest.raises(UsageError, match=message):
         answers(source)
+
+
+@pytest.mark.parametrize(
+    ("names", "training", "evaluation"),
+    [
+        ("math_training math_test", "math_training", "math_test"),
+        ("trainset testset valid eval", "trainset", "testset"),
+        ("MathTrain train2 MathTest", "MathTrain train2", "MathTest"),
+        ("algebra contest latest", "algebra contest latest", "algebra contest latest"),
+        ("algebra geometry ap_test_prep", None, None),
+        ("train train2 extra", None, None),
+        ("math_test", None, "math_test"),
+        ("train_test", None, None),
+    ],
+)
+def test_a_folder_gives_one_split_or_is_refused(tmp_path, caplog, names, training, evaluation):
+    caplog.set_level("INFO")
+    for name in names.split():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"question": "q", "answer": name}))
+    for expected, for_evaluation in ((training, False), (evaluation, True)):
+        if expected is None:
+            with pytest.raises(UsageError, match="--split"):
+                answers(tmp_path, evaluation=for_evaluation)
+        else:
+            assert answers(tmp_path, evaluation=for_evaluation) == expected.split()
+            assert all(f"{name}.jsonl" in caplog.messages[-1] for name in names.split())
+
+
+def test_a_split_or_a_subset_takes_effect_or_is_refused(hub, folder, tmp_path, caplog):
+    file = tmp_path / "all.csv"
+    file.write_text("question,answer,split\nq,1,train\nq,2,test\n")
+    assert answers(file, split="test") == ["2"]
+    assert answers(file) == ["1", "2"] and "read as one set" in caplog.text
+    with pytest.raises(UsageError, match="no column names a split"):
+        answers(folder / "train-0.jsonl", split="test")
+    with pytest.raises(UsageError, match="Only a hub dataset has subsets"):
+        answers(file, subset="main")
+    hub["me/sums", None] = {"train": folder / "train-*.jsonl", "test": folder / "test.jsonl"}
+    assert answers("me/sums", split="train[1:]+test") == ["2", "3"]
+    with pytest.raises(UsageError, match="no split 'tset'"):
+        answers("me/sums", split="tset")

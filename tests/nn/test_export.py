@@ -115,7 +115,7 @@ def test_transformers_4_and_5_read_every_familys_export_as_it_was_trained(tmp_pa
     learners = {}
     for name in OLD_ROPE:
         new_folder = shutil.copytree(model_folder(name), tmp_path / f"new-{name}")
-        if name != "tiny-olmo3":
+        if "olmo" not in name:  # Version 4 refuses YaRN for OLMo 2.
             edit(new_folder / "config.json", rope_parameters=YARN | {"rope_theta": 300.0})
         for start in (old_folder(name, tmp_path), new_folder):
             learners[f"{start}-out"] = train(make_learner(str(start)))
