@@ -77,6 +77,10 @@ class GlooSender:
         for _, tensor in bucket:
             group.broadcast(tensor.cpu(), 0).wait()
 
+    def start_sending(self, tensor: torch.Tensor, tag: int) -> dist.Work:
+        """To a single receiver."""
+        return self._group.send([tensor], 1, tag)
+
     def close(self) -> None:
         self._group = self._store = None
 
@@ -93,3 +97,6 @@ class GlooReceiver:
             self._group.broadcast(tensor, 0).wait()
             bucket.append((name, tensor))
         return bucket
+
+    def start_receiving(self, tensor: torch.Tensor, tag: int) -> dist.Work:
+        return self._group.recv([tensor], 0, tag)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.updates.adapters import adapter_shapes
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.types import Completion, Weights
@@ -63,7 +64,15 @@ def starting_completions(request: Request) -> list[Completion]:
 
 def check_weights(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None:
     """Refuses, with a `ValueError`, an update that would leave part of an engine's model as it was."""
-    expected = architecture_of(hf_config).shapes()
+    _check_shapes(shapes, _expected_shapes(shapes, hf_config))
+
+
+def _expected_shapes(announced: Mapping[str, tuple[int, ...]], hf_config: Any) -> dict[str, tuple[int, ...]]:
+    model = architecture_of(hf_config).shapes()
+    return model | adapter_shapes(announced, model)
+
+
+def _check_shapes(shapes: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]]) -> None:
     problems = [f"{name} is missing" for name in expected if name not in shapes]
     for name, shape in shapes.items():
         if name not in expected:
@@ -77,12 +86,12 @@ def check_weights(shapes: Mapping[str, tuple[int, ...]], hf_config: Any) -> None
 
 def checked_tensors(weights: Weights, hf_config: Any) -> Iterator[tuple[str, "torch.Tensor"]]:
     """Runs `weights.tensors()` to its end, then fails unless the tensors that really came were a whole update."""
-    expected, seen = architecture_of(hf_config).shapes(), {}
+    expected, seen = _expected_shapes(weights.shapes, hf_config), {}
     for name, tensor in weights.tensors():
         seen[name] = tuple(tensor.shape)
         if seen[name] == expected.get(name):
             yield name, tensor
     try:
-        check_weights(seen, hf_config)
+        _check_shapes(seen, expected)
     except ValueError as error:
         raise RunError(str(error)) from None  # No longer a refusal: the caller has already taken the other tensors.

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -15,9 +15,11 @@ from olmo_rl.engines.placement import gpu_names, plan_gpus
 from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.ray.site import RaySite
 from olmo_rl.engines.remote.proxy import RemoteEngine
-from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.remote.relay import RelayPublisher
 from olmo_rl.engines.settings import EngineSettings
-from olmo_rl.engines.updates.direct import DirectPublisher
+from olmo_rl.engines.spec import EngineSpec
+from olmo_rl.engines.updates.adapters import merging_is_exact
+from olmo_rl.engines.updates.direct import DirectPublisher, Publisher
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.precision import compute_dtype
 from olmo_rl.processes.child import Exit
@@ -26,13 +28,25 @@ from olmo_rl.processes.peer import launch_here
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 
 
+class Site(Protocol):
+    """Somewhere else to run engines, such as a `RaySite`. It is entered while the pool runs."""
+
+    address: str
+    """Where the engines reach this machine."""
+
+    async def __aenter__(self) -> Any: ...
+    async def __aexit__(self, *error: Any) -> None: ...
+    async def launch(self, index: int, module: str, variables: Mapping[str, str], stop: asyncio.Event) -> Exit: ...
+
+
 def embedded_pool(config: EngineSettings, hf_config: Any, tokenizer_folder: Path, max_length: int) -> EnginePool:
     """One torch engine in this process."""
+    dtype = compute_dtype(config.precision)
     make_engine = functools.partial(
         TorchEngine,
         hf_config,
         tokenizer_folder,
-        dtype=compute_dtype(config.precision),
+        dtype=dtype,
         device=f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu",
         max_sequences=config.max_sequences,
         threads=config.threads or torch.get_num_threads(),
@@ -44,13 +58,19 @@ def embedded_pool(config: EngineSettings, hf_config: Any, tokenizer_folder: Path
         deterministic=True,
         stall_seconds=config.stall_seconds,
         max_restarts=config.max_restarts,
+        publisher=DirectPublisher(merges_adapters=merging_is_exact(dtype)),
     )
 
 
 def remote_pool(
-    config: EngineSettings, hf_config: Any, tokenizer_folder: Path, max_length: int, learners: int
+    config: EngineSettings,
+    hf_config: Any,
+    tokenizer_folder: Path,
+    max_length: int,
+    learners: int,
+    site: Site | None = None,
 ) -> EnginePool:
-    """Engines in processes of their own, beside this machine's `learners` or on a Ray cluster."""
+    """Engines in processes of their own, beside this machine's `learners` or on a Ray cluster, or at another `site`."""
     if hf_config.num_attention_heads % config.tensor_parallel:
         raise UsageError(f"engine.tensor_parallel must divide the model's {hf_config.num_attention_heads} heads.")
     on_gpu = torch.cuda.is_available()
@@ -86,8 +106,7 @@ def remote_pool(
     if config.cluster_address is None and "WORLD_SIZE" not in os.environ:
         keep_collectives_on_loopback()  # With several ranks, whatever started them decides that.
     gpus_each = config.tensor_parallel if on_gpu else 0
-    site = None
-    if config.uses_ray:
+    if site is None and config.uses_ray:
         site = RaySite(
             config.cluster_address,
             count=config.count,
@@ -108,8 +127,9 @@ def remote_pool(
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(engine_gpus[index * gpus_each : (index + 1) * gpus_each])
         return await launch_here(module, variables, stop)
 
+    address = "127.0.0.1" if site is None else site.address
+
     def make_engine(index: int) -> RemoteEngine:
-        address = "127.0.0.1" if site is None else site.address
         return RemoteEngine(index, spec, functools.partial(launch, index), address, own_gpu)
 
     return EnginePool(
@@ -117,9 +137,22 @@ def remote_pool(
         takes_turns=takes_turns,
         stall_seconds=config.stall_seconds,
         max_restarts=config.max_restarts,
-        publisher=DirectPublisher(spec.dtype),
+        publisher=_publisher(config, spec, address, learners),
         site=site,
     )
+
+
+def _publisher(config: EngineSettings, spec: EngineSpec, address: str, learners: int) -> Publisher:
+    relays = config.relay
+    if relays and spec.transport == "ipc":
+        raise UsageError("Remove engine.relay: an engine on the learner's GPU reads the weights where they are.")
+    if relays is None:
+        # Between the GPUs of one machine, NCCL sends whole models faster than their changes can be found.
+        is_slow_link = spec.transport == "gloo" or config.cluster_address is not None
+        relays = config.can_relay and config.count > 1 and is_slow_link and learners > 0
+    if relays:
+        return RelayPublisher(spec, address)
+    return DirectPublisher(spec.dtype, merges_adapters=spec.kind == "vllm" or merging_is_exact(spec.dtype))
 
 
 def visible_gpus() -> list[str]:

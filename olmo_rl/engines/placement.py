@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from olmo_rl.engines.settings import EngineSettings
+if TYPE_CHECKING:  # Ray's processes use the plan, and start faster without torch.
+    from olmo_rl.engines.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class GpuPlan:
         return sum(len(place.gpus) for place in self.places)
 
 
-def plan_gpus(engine: EngineSettings | None, gpus: Sequence[int], learners: Sequence[int]) -> GpuPlan | None:
+def plan_gpus(engine: "EngineSettings | None", gpus: Sequence[int], learners: Sequence[int]) -> GpuPlan | None:
     """Places the engines, given how many GPUs each node has, and how many learners each of the first nodes.
 
     Learners have each node's first GPUs. None means that they and the engines do not fit.
@@ -62,7 +64,7 @@ def gpu_names(count: int, environment: Mapping[str, str] = os.environ) -> list[s
     return [name.strip() for name in listed.split(",")][:count]
 
 
-def _shares(engine: EngineSettings, spare_gpus: int) -> bool:
+def _shares(engine: "EngineSettings", spare_gpus: int) -> bool:
     if engine.in_process:
         return True
     if engine.uses_ray or engine.count * engine.tensor_parallel > 1:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from olmo_core.config import Config
 
-from olmo_rl.engines.ray.node import parse_address
+from olmo_rl.engines.ray_address import parse_address
 from olmo_rl.errors import UsageError, suggest
 
 # The run's guarantees rest on these, or other settings here choose them.
@@ -44,8 +44,16 @@ class EngineSettings(Config):
     """`host:port` of an existing Ray cluster. Setting it implies `ray`."""
     gpu_memory: float | None = None
     """The share of each GPU's memory that vLLM may take: by default 0.9, or 0.4 beside a learner."""
+    relay: bool | None = None
+    """Send only what changed, and only once: the engines pass it on. The first learner keeps a copy of the model.
+
+    By default, with several engines on CPUs, or on a Ray cluster. Not with tensor parallelism or quantization.
+    """
     verify_weights: bool = False
-    """After each update, compare checksums of what a separate engine received with those of what was sent."""
+    """After each update, compare checksums of what a separate engine received with those of what was sent.
+
+    What is relayed is always checked.
+    """
     stall_seconds: float = 180.0
     """An engine is restarted when it does not answer, or has work and draws no token, for this long."""
     max_restarts: int = 8
@@ -68,6 +76,10 @@ class EngineSettings(Config):
             raise UsageError("The torch engine has no tensor parallelism. Set engine.kind=vllm or tensor_parallel=1.")
         if reserved := sorted(self.vllm_args.keys() & _RESERVED_VLLM_ARGS):
             raise UsageError(f"Remove '{reserved[0]}' from engine.vllm_args: the other engine settings decide it.")
+        if self.relay and not self.can_relay:
+            raise UsageError(
+                "engine.relay needs engines in processes of their own, with no tensor parallelism or quantization."
+            )
         if self.ray_address is not None:
             parse_address(self.ray_address)
 
@@ -79,6 +91,11 @@ class EngineSettings(Config):
     def cluster_address(self) -> str | None:
         """Of a Ray cluster that exists already."""
         return (self.ray_address or os.environ.get("RAY_ADDRESS") or None) if self.uses_ray else None
+
+    @property
+    def can_relay(self) -> bool:
+        """Changes are proved by reading each tensor back, so an engine must hold it whole and as it was sent."""
+        return not self.in_process and self.tensor_parallel == 1 and not self.vllm_args.get("quantization")
 
     @property
     def in_process(self) -> bool:

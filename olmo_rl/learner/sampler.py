@@ -11,6 +11,7 @@ from olmo_core.distributed.utils import get_rank, get_world_size
 
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.protocol import Request, Sampling
+from olmo_rl.engines.updates.adapters import merging_is_exact, unmerged
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.nn.hub import model_folder, stop_tokens
@@ -64,7 +65,10 @@ class Sampler:
             seeds = self._random.integers(2**63, size=samples).tolist()
             requests.append(Request(str(index), tuple(tokens.tolist()), tuple(seeds), sampling))
         if self._version != self._learner.version:
-            self._engine.publish(self._learner.version, self._learner.weights())
+            weights = self._learner.weights()
+            if not merging_is_exact(self._learner.policy.dtype):
+                weights = unmerged(weights)
+            self._engine.publish(self._learner.version, weights)
             self._version = self._learner.version
 
         ranks = get_world_size()

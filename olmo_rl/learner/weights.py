@@ -1,14 +1,16 @@
 """A learner's parameters as the `Weights` that engines and exports take."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from olmo_rl.engines.updates.adapters import DOWN, UP
 from olmo_rl.nn.architecture import hf_name
 from olmo_rl.nn.config import LoraConfig
+from olmo_rl.types import Weights
 
 
 class MergedWeights:
@@ -33,14 +35,45 @@ class MergedWeights:
             layer = name.removesuffix(".weight")
             self._recipes[hf_name(name, hf_config)] = (source, layer if f"{layer}.lora_a" in shapes else None)
         self.shapes = {name: shapes[source] for name, (source, _) in self._recipes.items()}
+        self._source_shapes = shapes
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor, adapter in self._read_all():
+            if adapter is not None:
+                tensor = torch.addmm(tensor.float(), *adapter, alpha=self._scale)
+            yield name, tensor
+
+    def unmerged(self) -> Weights:
+        """The same model, with each adapter as `LAYER.lora_a` and a scaled `LAYER.lora_b` after its layer's weight.
+
+        It gathers exactly what `tensors` does, so each rank may run either.
+        """
+        shapes = {}
+        for name, (_, adapted) in self._recipes.items():
+            shapes[name] = self.shapes[name]
+            if adapted is not None:
+                for factor in (DOWN, UP):
+                    shapes[name.removesuffix(".weight") + factor] = self._source_shapes[adapted + factor]
+        return _OnePass(shapes, self._unmerged_tensors)
+
+    def _unmerged_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor, adapter in self._read_all():
+            yield name, tensor
+            if adapter is not None:
+                up, down = adapter
+                yield name.removesuffix(".weight") + DOWN, down
+                yield name.removesuffix(".weight") + UP, up * self._scale
+
+    def _read_all(self) -> Iterator[tuple[str, Tensor, tuple[Tensor, Tensor] | None]]:
         for name, (source, adapted) in self._recipes.items():
             tensor = self._read(source)
-            if adapted is not None:
-                up, down = self._read(f"{adapted}.lora_b"), self._read(f"{adapted}.lora_a")
-                tensor = torch.addmm(tensor.float(), up, down, alpha=self._scale)
-            yield name, tensor
+            adapter = None if adapted is None else (self._read(adapted + UP), self._read(adapted + DOWN))
+            yield name, tensor, adapter
+
+
+class _OnePass(NamedTuple):
+    shapes: Mapping[str, tuple[int, ...]]
+    tensors: Callable[[], Iterator[tuple[str, Tensor]]]
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from olmo_rl.engines.config import EngineConfig
+from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.nn.config import LoraConfig
 from olmo_rl.nn.hub import model_folder
 from olmo_rl.types import Datum
 from tests.engines import vllm_on_cpu
 from tests.engines.contract import PROMPT, ask, pause_after, publish, submit
+from tests.engines.waiting import asynchronous
 from tests.learner.helpers import make_learner, train
 
 
@@ -43,3 +45,20 @@ def test_an_engine_takes_adapters_on_a_tied_model_in_flight(settings, monkeypatc
             await engine.close()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny-olmo3"])
+@asynchronous
+async def test_an_unmerged_adapter_gives_the_learners_logprobs_and_a_merged_update_replaces_it(name):
+    learner = train(make_learner(name, LoraConfig(4, alpha=8)))
+    engine = TorchEngine(learner.model_config.engine_config(), model_folder(name), max_length=128)
+    await engine.start()
+    try:
+        for weights in (learner.weights().unmerged(), learner.weights()):
+            await publish(engine, weights)
+            for completion in await engine.generate(ask(samples=3)):
+                tokens = [*PROMPT, *completion.tokens]
+                [logprobs] = learner.forward([Datum(tokens[:-1], {"target_tokens": tokens[1:]})])
+                assert completion.logprobs == pytest.approx(logprobs[len(PROMPT) - 1 :].tolist(), abs=1e-4)
+    finally:
+        await engine.close()

@@ -124,6 +124,7 @@ class TorchEngine:
         copied: Future[None] = Future()
 
         def stand_still() -> None:
+            self._scheduler.model.expect(weights.shapes)
             model.set_result(self._scheduler.model)
             copied.result()  # Half an update is no model at all: if the copy fails, so does the engine.
             self._scheduler.weights_changed(version)

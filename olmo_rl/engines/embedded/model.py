@@ -1,12 +1,14 @@
 """The forward pass of every model family, for inference only, with fused projections."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from olmo_rl.engines.embedded.attention import Attention
+from olmo_rl.engines.updates.adapters import DOWN, UP
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.precision import float32_product
 
@@ -14,7 +16,16 @@ FUSED = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
 }
+PROJECTIONS = {**FUSED, "self_attn.o_proj": ("self_attn.o_proj",), "mlp.down_proj": ("mlp.down_proj",)}
 ROTATED = (".q_proj.", ".k_proj.", ".q_norm.", ".k_norm.")
+
+
+class Adapter(NamedTuple):
+    """Adds `x @ down.T @ up.T` to some of a projection's outputs."""
+
+    down: Tensor
+    up: Tensor
+    outputs: slice
 
 
 class Model:
@@ -35,7 +46,7 @@ class Model:
 
         self.tensors: dict[str, Tensor] = {}
         """By Hugging Face name. The parts of a fused projection are views of it."""
-        self.layers: list[dict[str, Tensor]] = [{} for _ in self.kinds]
+        self.layers: list[dict[str, Any]] = [{} for _ in self.kinds]
         for index, layer in enumerate(self.layers):
             for fused, parts in FUSED.items():
                 for kind in ("weight", "bias"):
@@ -52,18 +63,55 @@ class Model:
                     self.layers[int(number)][rest] = self.tensors[name]
         self.embedding = self.tensors["model.embed_tokens.weight"]
         self.head = self.tensors.get("lm_head.weight", self.embedding)
+        self.head_adapters: list[Adapter] = []
 
     def _empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
+    def expect(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Before an update: makes room for the adapters that it has, and drops any others."""
+        wanted = {name: tuple(shape) for name, shape in shapes.items() if name.endswith((DOWN, UP))}
+        held = {name: tuple(tensor.shape) for name, tensor in self.tensors.items() if name.endswith((DOWN, UP))}
+        if wanted == held:
+            return
+        for name in held:
+            del self.tensors[name]
+        self.tensors |= {name: self._empty(shape) for name, shape in wanted.items()}
+
+        self.head_adapters = self._adapters_of(["lm_head"])
+        for index, layer in enumerate(self.layers):
+            for projection, parts in PROJECTIONS.items():
+                layer[f"{projection}.adapters"] = self._adapters_of([f"model.layers.{index}.{part}" for part in parts])
+
+    def _adapters_of(self, parts: list[str]) -> list[Adapter]:
+        """Of a projection whose outputs are those of `parts`, side by side."""
+        adapters, start = [], 0
+        for part in parts:
+            if f"{part}.weight" in self.tensors:  # A tied head has none.
+                outputs = slice(start, start + len(self.tensors[f"{part}.weight"]))
+                if part + DOWN in self.tensors:
+                    adapters.append(Adapter(self.tensors[part + DOWN], self.tensors[part + UP], outputs))
+                start = outputs.stop
+        return adapters
+
     def load(self, name: str, tensor: Tensor) -> None:
-        target, tensor = self.tensors[name], tensor.detach()
-        if any(part in name for part in ROTATED):
-            # RoPE turns features i and i + half together. Stored side by side they are one complex number, and the
-            # product of a query and a key does not depend on the order of their features.
-            target = target.unflatten(0, (-1, self.head_size // 2, 2)).transpose(1, 2)
-            tensor = tensor.unflatten(0, (-1, 2, self.head_size // 2))
-        target.copy_(tensor)
+        stored, given = self._aligned(name, tensor.detach())
+        stored.copy_(given)
+
+    def read(self, name: str, into: Tensor) -> None:
+        """The opposite of `load`."""
+        stored, wanted = self._aligned(name, into)
+        wanted.copy_(stored)
+
+    def _aligned(self, name: str, theirs: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of our tensor and of one in Hugging Face's layout, in which the same value has the same place."""
+        ours = self.tensors[name]
+        if name.endswith(DOWN) or not any(part in name for part in ROTATED):
+            return ours, theirs
+        # RoPE turns features i and i + half together. Stored side by side they are one complex number, and the
+        # product of a query and a key does not depend on the order of their features.
+        half = self.head_size // 2
+        return ours.unflatten(0, (-1, half, 2)).transpose(1, 2), theirs.unflatten(0, (-1, 2, half))
 
     def logits(self, tokens: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
         """Caches the keys and values of all `tokens`, and returns float32 logits at the `wanted` indices."""
@@ -85,10 +133,14 @@ class Model:
             x += self._block_norm(update, layer, norms.after_mlp)
         x = self._norm(x, self.tensors["model.norm.weight"])
         if self.float32_head:
-            return float32_product(x[: len(wanted)], self.head, on_gpu=x.is_cuda)
-        return _linear(x, self.head)[: len(wanted)].contiguous().float()
+            x = x[: len(wanted)]
+            logits = float32_product(x, self.head, on_gpu=x.is_cuda)
+            for adapter in self.head_adapters:
+                logits += float32_product(F.linear(x, adapter.down), adapter.up, on_gpu=x.is_cuda)
+            return logits
+        return _adapted(_linear(x, self.head), x, self.head_adapters)[: len(wanted)].contiguous().float()
 
-    def _qkv(self, layer: dict[str, Tensor], x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _qkv(self, layer: dict[str, Any], x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = _project(layer, "qkv", x)[: len(turn)].contiguous().view(len(turn), -1, self.head_size)
         queries, keys, values = qkv.split_with_sizes([self.heads, self.key_heads, self.key_heads], 1)
         if "self_attn.q_norm.weight" in layer:
@@ -105,7 +157,7 @@ class Model:
             queries *= self.architecture.attention_scale * self.head_size**0.5
         return queries, keys, values
 
-    def _feed_forward(self, layer: dict[str, Tensor], x: Tensor) -> Tensor:
+    def _feed_forward(self, layer: dict[str, Any], x: Tensor) -> Tensor:
         gate, up = _project(layer, "gate_up", x).chunk(2, 1)
         if self.architecture.activation == "silu":
             gate = F.silu(gate, inplace=True)
@@ -113,7 +165,7 @@ class Model:
             gate = F.gelu(gate, approximate="tanh")
         return _project(layer, "mlp.down_proj", gate.mul_(up))
 
-    def _block_norm(self, x: Tensor, layer: dict[str, Tensor], name: str | None) -> Tensor:
+    def _block_norm(self, x: Tensor, layer: dict[str, Any], name: str | None) -> Tensor:
         return x if name is None else self._norm(x, layer[f"{name}.weight"])
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -145,5 +197,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-def _project(layer: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
-    return _linear(x, layer[f"{name}.weight"], layer.get(f"{name}.bias"))
+def _project(layer: dict[str, Any], name: str, x: Tensor) -> Tensor:
+    product = _linear(x, layer[f"{name}.weight"], layer.get(f"{name}.bias"))
+    return _adapted(product, x, layer.get(f"{name}.adapters", []))
+
+
+def _adapted(product: Tensor, x: Tensor, adapters: list[Adapter]) -> Tensor:
+    for adapter in adapters:
+        product[:, adapter.outputs] += _linear(_linear(x, adapter.down), adapter.up)
+    return product

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from olmo_rl.engines._upstream import start_ray_node
+from olmo_rl.engines.ray_address import parse_address
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.processes.child import Child, scratch_folder
 from olmo_rl.processes.keeper import POLL_SECONDS
@@ -17,13 +18,6 @@ from olmo_rl.processes.output import output_hint
 
 ENGINE_NODE = "olmo_rl_engine_node"
 """A resource of Ray's that marks the nodes with no learner."""
-
-
-def parse_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise UsageError(f"The Ray address '{address}' must have the form host:port, such as 10.0.0.1:6379.")
-    return host, int(port)
 
 
 def split_address(address: str) -> tuple[str, int]:

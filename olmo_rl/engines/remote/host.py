@@ -9,11 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from olmo_rl.engines.embedded.hosted import HostedTorchEngine
 from olmo_rl.engines.growing import GrowingCompletion
 from olmo_rl.engines.protocol import Request
-from olmo_rl.engines.remote.spec import EngineSpec, HostedEngine
-from olmo_rl.processes.serving import serve
+from olmo_rl.engines.spec import EngineSpec, HostedEngine
+from olmo_rl.engines.updates.parcels import Entry, Parcel
+from olmo_rl.engines.updates.station import Station
+from olmo_rl.processes.serving import own_address, serve
 from olmo_rl.store.cache import cached_folder
 from olmo_rl.store.packed import packed
 from olmo_rl.types import Completion
@@ -31,7 +35,7 @@ def _model_folder(spec: EngineSpec) -> Path:
 
 
 class Host:
-    """Passes calls to its engine, and tells the proxy of new tokens."""
+    """Passes calls to its engine, tells the proxy of new tokens, and relays weights to the next engine."""
 
     def __init__(self) -> None:
         self._reported: dict[str, list[int]] = {}
@@ -68,6 +72,29 @@ class Host:
                 new_tokens[key].append(GrowingCompletion.copy_of(part, start=reported[index]))
                 reported[index] = max(reported[index], len(part.tokens))
         return new_tokens
+
+    async def open_relay(self, has_next: bool) -> dict[str, Any] | None:
+        self._station = Station(own_address())
+        return self._station.open_outlet() if has_next else None
+
+    async def link_relay(self, upstream: dict[str, Any]) -> None:
+        await self._station.link(upstream)
+
+    async def relay_parcel(self, entries: list[Entry], size: int) -> None:
+        """Takes a parcel and passes it on. It is kept for `apply_parcel`."""
+        buffer = torch.empty(size, dtype=torch.uint8)
+        await self._station.pass_on(buffer)
+        self._parcel: Parcel | None = Parcel(entries, buffer)
+
+    async def apply_parcel(self) -> str | None:
+        """Returns what went wrong, if anything did. The engine then waits for a whole update."""
+        parcel, self._parcel = self._parcel, None
+        assert parcel is not None
+        try:
+            wrong = await self._engine.apply_changes(parcel)
+        except Exception as error:  # If the engine is past saving, the whole update will show it.
+            return f"cannot change its weights in place: {error}"
+        return f"does not hold the learner's values of {wrong[0]}." if wrong else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_engine"], name)

@@ -5,8 +5,6 @@ import concurrent.futures
 import contextlib
 import itertools
 import logging
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +14,11 @@ from olmo_rl.distributed.transport import GlooSender, Sender, checksums
 from olmo_rl.engines.checks import check_request, check_weights
 from olmo_rl.engines.growing import GrowingCompletion
 from olmo_rl.engines.protocol import CacheUse, Request
-from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.spec import EngineSpec
 from olmo_rl.engines.vllm.senders import IpcSender, NcclSender
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.processes.peer import Launch, Peer
+from olmo_rl.processes.threads import on_daemon_thread
 from olmo_rl.types import Completion, Weights
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,8 @@ class RemoteEngine:
         """The process reaches us at `address`. `gpu` is the learner's."""
         self._spec, self._launch, self._address, self._gpu = spec, launch, address, gpu
         self._index = index
-        self._peer = Peer(f"Engine {index}")
+        self.name = f"Engine {index}"
+        self._peer = Peer(self.name)
         self._sender: Sender | None = None
         self._follower: asyncio.Task[None] | None = None
         # Ids may be used again at once; keys never are, so late tokens cannot reach the wrong request.
@@ -46,17 +46,30 @@ class RemoteEngine:
         self._copies: dict[str, list[GrowingCompletion]] = {}
         """Of the completions under way, by key. They outlive the engine."""
         self._fetching = asyncio.Lock()
+        self.machine = ""
         self.pid: int | None = None
 
+    @property
+    def failure(self) -> str | None:
+        return self._peer.failure
+
+    def fail(self, cause: str) -> None:
+        """Kills the process."""
+        self._peer.fail(cause)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Any method of its `Host`, for those that bring it weights."""
+        return await self._peer.call(method, *arguments)
+
     async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        timer = self._loop.call_later(START_SECONDS, self._peer.fail, f"did not start in {START_SECONDS:g} s.")
+        self.loop = asyncio.get_running_loop()
+        timer = self.loop.call_later(START_SECONDS, self._peer.fail, f"did not start in {START_SECONDS:g} s.")
         try:
             self._free_gpu()
             await self._peer.start("olmo_rl.engines.remote.host", self._launch, self._address)
-            machine, self.pid = await self._peer.call("start", self._spec)
+            self.machine, self.pid = await self._peer.call("start", self._spec)
             self._sender = sender = self._make_sender()
-            await asyncio.gather(self._peer.call("connect", sender.init_info), _on_daemon_thread(sender.connect))
+            await asyncio.gather(self._peer.call("connect", sender.init_info), on_daemon_thread(sender.connect))
         except RunError as error:
             await self.close()
             # vLLM says only "see root cause above", and a cluster's log does not show what is above.
@@ -67,7 +80,7 @@ class RemoteEngine:
         finally:
             timer.cancel()
         self._follower = asyncio.create_task(self._follow())
-        log.info("%s is process %d on %s", self._peer.name, self.pid, machine)
+        log.info("%s is process %d on %s", self.name, self.pid, self.machine)
 
     async def generate(self, request: Request) -> tuple[Completion, ...]:
         check_request(request, vocab_size=self._spec.hf_config.vocab_size, max_length=self._spec.max_length)
@@ -103,21 +116,21 @@ class RemoteEngine:
     def publish(self, version: int, weights: Weights) -> None:
         check_weights(weights.shapes, self._spec.hf_config)
         if self._sender is None or self._peer.failure:
-            raise RunError(self._peer.failure or f"{self._peer.name} has not been started.")
+            raise RunError(self._peer.failure or f"{self.name} has not been started.")
         try:
             self._free_gpu()
-            self._submit("begin_update", version).result()
+            self._submit("begin_update", version, dict(weights.shapes)).result()
             for bucket in buckets(weights, self._spec.dtype):
                 received = self._submit("receive", self._sender.update_info(bucket))
                 self._sender.send(bucket)
                 sent = checksums(bucket) if self._spec.verify_weights else {}
                 for theirs in received.result():
                     if wrong := [name for name in sent if theirs.get(name) != sent[name]]:
-                        raise RunError(f"{self._peer.name} received other values than were sent for {wrong[0]}.")
+                        raise RunError(f"{self.name} received other values than were sent for {wrong[0]}.")
             self._submit("finish_update").result()
         except BaseException as error:
             # Half an update is no model at all.
-            self._loop.call_soon_threadsafe(self._peer.fail, f"lost a weight update: {error}")
+            self.loop.call_soon_threadsafe(self._peer.fail, f"lost a weight update: {error}")
             raise
 
     async def close(self) -> None:
@@ -126,7 +139,7 @@ class RemoteEngine:
         await self._peer.close()
         sender, self._sender = self._sender, None
         if sender is not None:
-            await _on_daemon_thread(sender.close)
+            await on_daemon_thread(sender.close)
 
     def _make_sender(self) -> Sender:
         if self._spec.transport == "gloo":
@@ -150,7 +163,7 @@ class RemoteEngine:
                 self._peer.fail(f"lost a weight update: {error}")
                 raise RunError(self._peer.failure) from None
 
-        return asyncio.run_coroutine_threadsafe(step(), self._loop)
+        return asyncio.run_coroutine_threadsafe(step(), self.loop)
 
     async def _follow(self) -> None:
         with contextlib.suppress(RunError):
@@ -164,18 +177,3 @@ class RemoteEngine:
             for key, additions in (await self._peer.call("new_tokens")).items():
                 for copy, addition in zip(self._copies.get(key, ()), additions, strict=False):
                     copy.extend(addition)
-
-
-def _on_daemon_thread(function: Callable[[], Any]) -> asyncio.Future[None]:
-    """Unlike `asyncio.to_thread`, a call that waits for a dead engine cannot keep the program from ending."""
-    done: concurrent.futures.Future[None] = concurrent.futures.Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(function())
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(done)

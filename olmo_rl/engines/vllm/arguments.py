@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm import AsyncEngineArgs
 
-from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.spec import EngineSpec
 from olmo_rl.errors import UsageError, suggest
 
 STEP_TOKENS = 8192

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from olmo_rl.engines.checks import starting_completions
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.growing import GrowingCompletion
 from olmo_rl.engines.protocol import CacheUse, Request
-from olmo_rl.engines.remote.spec import EngineSpec
+from olmo_rl.engines.spec import EngineSpec
+from olmo_rl.engines.updates.parcels import Parcel
 from olmo_rl.engines.vllm.arguments import engine_arguments
 from olmo_rl.engines.vllm.statistics import CacheLogger
 from olmo_rl.errors import RunError, UsageError
@@ -99,9 +101,8 @@ class VllmEngine:
     async def connect(self, init_info: dict[str, Any]) -> None:
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
 
-    async def begin_update(self, version: int) -> None:
-        self._updating, self._next_version = True, version
-        await self._settle()
+    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        await self.begin_changes(version, shapes)
         await self._llm.start_weight_update()
 
     async def receive(self, update_info: dict[str, Any]) -> list[dict[str, int]]:
@@ -113,6 +114,18 @@ class VllmEngine:
         for stale in await self._llm.collective_rpc("take_stale_parameters"):
             if stale:
                 raise RunError(f"The update left {len(stale)} of vLLM's parameters as they were, such as {stale[0]}.")
+        await self.finish_changes()
+
+    async def begin_changes(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._updating, self._next_version = True, version
+        await self._settle()
+
+    async def apply_changes(self, parcel: Parcel) -> list[str]:
+        entries = [tuple(entry) for entry in parcel.entries]
+        (wrong,) = await self._llm.collective_rpc("apply_parcel", args=(entries, parcel.buffer.numpy().tobytes()))
+        return wrong
+
+    async def finish_changes(self) -> None:
         self._updating, self._version = False, self._next_version
         self._updates += 1
         await self._settle()

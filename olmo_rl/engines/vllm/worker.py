@@ -1,4 +1,4 @@
-"""What runs inside vLLM's workers: a gloo transfer for machines with no GPU, and a record of what each update loads."""
+"""What runs inside vLLM's workers: a gloo transfer, changes in place, and a record of what each update loads."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -11,7 +11,10 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferUpdat
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
+from olmo_rl.distributed.buckets import Bucket
 from olmo_rl.distributed.transport import GlooReceiver, checksums
+from olmo_rl.engines.updates.changes import apply_changes
+from olmo_rl.engines.updates.parcels import Entry, Parcel, unpack
 from olmo_rl.processes.serving import own_address
 
 
@@ -39,16 +42,34 @@ class GlooTransfer(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
-        # Compiled CPU builds keep a repacked copy of a tied head, which the reload leaves stale.
-        for module in self.model.modules():
-            if isinstance(module, VocabParallelEmbedding) and self.model_config.hf_config.tie_word_embeddings:
-                module.quant_method.process_weights_after_loading(module)
+        _refresh_tied_head(self.model, self.model_config)
 
     def shutdown(self) -> None:
         """The group ends with the process."""
 
 
 WeightTransferEngineFactory.register_engine("gloo", GlooTransfer)
+
+
+def _refresh_tied_head(model: torch.nn.Module, model_config: Any) -> None:
+    """Compiled CPU builds keep a repacked copy of a tied head, which loading leaves stale."""
+    for module in model.modules():
+        if isinstance(module, VocabParallelEmbedding) and model_config.hf_config.tie_word_embeddings:
+            module.quant_method.process_weights_after_loading(module)
+
+
+class _CopyBackwards(torch.overrides.TorchFunctionMode):
+    """Inside, a model's loader fills the tensors that it is given from the model, and not the model from them.
+
+    Only the loader knows where in a fused or padded parameter a checkpoint's tensor lies.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.copy_:
+            parameter, given = args[:2]
+            given.copy_(parameter)
+            return parameter
+        return function(*args, **(kwargs or {}))
 
 
 class WorkerExtension:
@@ -58,7 +79,7 @@ class WorkerExtension:
 
     def record_loads(self, with_checksums: bool) -> None:
         model = self.weight_transfer_engine.model
-        load_weights = model.load_weights
+        load_weights = self._unrecorded_load = model.load_weights
         self._loaded_parameters: set[str] = set()
         self._loaded_checksums: dict[str, int] = {}
 
@@ -71,6 +92,18 @@ class WorkerExtension:
             return loaded
 
         model.load_weights = recording_load
+
+    @torch.no_grad()
+    def apply_parcel(self, entries: list[Any], content: bytes) -> list[str]:
+        def read(bucket: Bucket) -> None:
+            with _CopyBackwards():
+                self._unrecorded_load(bucket)
+
+        transfer = self.weight_transfer_engine
+        parcel = Parcel([Entry(*entry) for entry in entries], torch.frombuffer(bytearray(content), dtype=torch.uint8))
+        wrong = apply_changes(unpack(parcel), read, self._unrecorded_load, transfer.device)
+        _refresh_tied_head(transfer.model, transfer.model_config)
+        return wrong
 
     def take_checksums(self) -> dict[str, int]:
         taken, self._loaded_checksums = self._loaded_checksums, {}

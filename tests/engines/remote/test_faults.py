@@ -109,7 +109,7 @@ async def test_frozen_engines_block_no_call_and_their_tokens_can_still_be_saved(
 
 @asynchronous
 async def test_checksums_catch_a_changed_value_in_transit(monkeypatch):
-    async with running(count=2, verify_weights=True, max_restarts=0) as (pool, processes):
+    async with running(count=2, relay=False, verify_weights=True, max_restarts=0) as (pool, processes):
         send = GlooSender.send
         monkeypatch.setattr(GlooSender, "send", lambda self, bucket: send(self, [(n, t + 1) for n, t in bucket]))
         with pytest.raises(RunError, match="received other values than were sent for model"):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from olmo_rl.engines.protocol import CacheUse, Request
+from olmo_rl.engines.updates.parcels import Parcel
 from olmo_rl.types import Completion
 
 
@@ -42,10 +43,18 @@ class HostedEngine(Protocol):
     async def cache_use(self) -> CacheUse: ...
 
     async def connect(self, init_info: dict[str, Any]) -> None: ...
-    async def begin_update(self, version: int) -> None:
+    async def begin_update(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """From here until `finish_update`, it draws no token."""
 
     async def receive(self, update_info: dict[str, Any]) -> list[dict[str, int]]:
         """Takes one bucket. With `verify_weights`, returns the checksums of what each worker was given."""
 
     async def finish_update(self) -> None: ...
+
+    async def begin_changes(self, version: int, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """As `begin_update`, for changes in place. A whole update may take over before they are finished."""
+
+    async def apply_changes(self, parcel: Parcel) -> list[str]:
+        """Returns the tensors that it does not then hold as the learner does."""
+
+    async def finish_changes(self) -> None: ...
