@@ -21,7 +21,7 @@ from olmo_rl.evals.folder import EvalFolder
 from olmo_rl.evals.plan import EvalPlan, plan_evaluation
 from olmo_rl.evals.standalone import evaluate_model
 from olmo_rl.evals.summary import check_same_problems
-from olmo_rl.nn.hub import load_hf_config, load_tokenizer, stop_tokens
+from olmo_rl.nn.hub import context_length, load_hf_config, load_tokenizer, stop_tokens
 from olmo_rl.notices import NOTICE
 from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.run.config import RunConfig
@@ -111,6 +111,7 @@ class _Planner:
             check_same_problems([prompt.id for prompt in plan.prompts], data, EvalFolder(args.compare))
         if EvalFolder(out).summary(plan.settings) is None:
             self._config.check(dataset)
+            dataset.warn_past_context(context_length(self._hf_config), self._config.max_tokens)
             self._plans[out] = plan
             self._datasets.append(dataset)
         return Result(self._name, data, out)

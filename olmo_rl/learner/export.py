@@ -24,6 +24,7 @@ from olmo_rl.nn.export import ChatFiles, save_chat_files, save_hf_folder, whole_
 from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_commit, model_folder, stop_tokens
 from olmo_rl.nn.transformer import build_transformer
 from olmo_rl.nn.weights import FolderWeights
+from olmo_rl.store.integrity import require_whole
 from olmo_rl.store.prompting import read_prompting
 
 # torch's checkpointer warns on every save and load by one process, which is the normal case here.
@@ -45,6 +46,7 @@ def export_checkpoint(
 ) -> None:
     """Writes the model in a `step{N}` or `save_state` folder. Under LoRA it writes the adapter, unless `merge`."""
     checkpoint, out = Path(checkpoint), Path(out)
+    require_whole(checkpoint)
     saved = saved_shapes(checkpoint)
     hf_config = load_hf_config(model.source)
     skeleton = dict(build_transformer(hf_config, model.lora, scalar_head=_SCORE in saved).named_parameters())

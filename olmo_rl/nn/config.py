@@ -7,6 +7,7 @@ from typing import Any
 from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
+from olmo_rl.field_types import check_field_types
 from olmo_rl.nn.hub import hub_name, load_hf_config
 from olmo_rl.nn.tiny import TINY_MODELS
 from olmo_rl.store.hub import split_revision
@@ -58,6 +59,7 @@ class ModelConfig(Config):
         return f"{split_revision(self.name)[0]}@{self.revision}"
 
     def validate(self) -> None:
+        check_field_types(self, "model")
         if not self.name.strip():
             raise UsageError("model.name is empty: give a hub name, a folder, or 'tiny'.")
         if self.revision is not None and not (self.revision.strip() and hub_name(self.name)):

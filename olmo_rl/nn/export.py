@@ -124,6 +124,8 @@ def _config_fields(start: str, hf_config: Any, dtype: torch.dtype) -> dict[str, 
         fields["rope_theta"] = scaling.pop("rope_theta")
         if scaling["rope_type"] != "default":
             fields["rope_scaling"] = scaling
+        if hf_config.model_type == "gemma3_text":
+            fields["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
     if by_layer:
         fields["rope_parameters"] = rope
     return fields

@@ -76,6 +76,15 @@ def load_hf_config(name: str) -> Any:
     return read_hf_config(_read_json(model_folder(name, weights=False) / "config.json"), name)
 
 
+def context_length(hf_config: Any) -> int:
+    """How many positions the model was made for. A config that adds RoPE scaling may leave the old number in place."""
+    rope = hf_config.rope_parameters.get("full_attention", hf_config.rope_parameters)
+    positions = hf_config.max_position_embeddings
+    if rope["rope_type"] in ("yarn", "linear") and rope.get("factor"):
+        return max(positions, int(rope["factor"] * rope.get("original_max_position_embeddings", positions)))
+    return positions
+
+
 def load_tokenizer(name: str) -> Any:
     """The model's transformers tokenizer. It gives the ids and the text that the model's `tokenizer.json` gives."""
     from transformers import AutoTokenizer, TokenizersBackend

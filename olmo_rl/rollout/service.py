@@ -16,7 +16,7 @@ from olmo_rl.engines.pool import EnginePool
 from olmo_rl.envs.environments import Environments
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.nn.hub import model_folder, stop_tokens
+from olmo_rl.nn.hub import context_length, model_folder, stop_tokens
 from olmo_rl.processes.background import BackgroundLoop
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rollout.config import RolloutConfig
@@ -66,6 +66,7 @@ class RolloutService:
         on_wait: Callable[[bool], None] | None = None,
     ) -> None:
         config.check(dataset)
+        dataset.warn_past_context(context_length(model.engine_config()), config.max_tokens)
         self.config = config
         self.sampling = config.sampling(dataset.renderer, stop_tokens(model.source))
         self.metrics: dict[str, float] = {}

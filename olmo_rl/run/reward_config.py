@@ -36,8 +36,8 @@ class RewardModelRunConfig(BaseRunConfig):
     def build(self) -> Trainer:
         self.validate()
         check_wandb(self.trainer.callbacks)
-        load_hf_config(self.model.name)
-        dataset = self.dataset.build(load_tokenizer(self.model.name))
+        load_hf_config(self.model.source)
+        dataset = self.dataset.build(load_tokenizer(self.model.source))
         module = self.train_module.build(self.model)
         loader = self.data_loader.build(dataset, dp_process_group=module.dp_process_group)
         trainer = self.trainer.copy().build(module, loader)

@@ -27,6 +27,8 @@ OLD_ROPE = {
     "tiny-qwen2": {"rope_theta": 1e6},
     "tiny-olmo2": {"rope_theta": 5e5},
     "tiny-olmo3": {"rope_theta": 1e4, "rope_scaling": YARN},
+    "tiny-mistral": {"rope_theta": 1e6},
+    "tiny-gemma3": {"rope_theta": 1e5, "rope_local_base_freq": 300.0},
 }
 
 
@@ -115,7 +117,10 @@ def test_transformers_4_and_5_read_every_familys_export_as_it_was_trained(tmp_pa
     learners = {}
     for name in OLD_ROPE:
         new_folder = shutil.copytree(model_folder(name), tmp_path / f"new-{name}")
-        if "olmo" not in name:  # Version 4 refuses YaRN for OLMo 2.
+        if name == "tiny-gemma3":
+            rope = {"rope_type": "default", "rope_theta": 300.0}
+            edit(new_folder / "config.json", rope_parameters={"full_attention": rope, "sliding_attention": rope})
+        elif "olmo" not in name:  # Version 4 refuses YaRN for OLMo 2.
             edit(new_folder / "config.json", rope_parameters=YARN | {"rope_theta": 300.0})
         for start in (old_folder(name, tmp_path), new_folder):
             learners[f"{start}-out"] = train(make_learner(str(start)))
