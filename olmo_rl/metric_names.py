@@ -67,6 +67,12 @@ ENGINE_RESTARTS = "engine/restarts"
 ENGINE_CACHE_USE = "engine/cache_use"
 ENGINE_PREEMPTIONS = "engine/preemptions"
 
+# The learners' GPUs.
+GPU_PEAK_GIB = "gpu/peak_memory_gib"
+GPU_PEAK_SHARE = "gpu/peak_memory_share"
+GPU_ALLOCATION_RETRIES = "gpu/allocation_retries"
+MFU = "gpu/mfu"
+
 # Logged by OLMo-core.
 SAVE_DURATION = "checkpoint/save_duration_s"
 TOTAL_TOKENS = "throughput/total tokens"

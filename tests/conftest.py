@@ -31,7 +31,8 @@ def shared():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    marker = item.get_closest_marker("gpu")
+    if marker and not marker.kwargs.get("or_cpu"):
         import torch
 
         if not torch.cuda.is_available():

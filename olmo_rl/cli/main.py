@@ -25,6 +25,7 @@ COMMANDS = (
     "branch",
     "report",
     "export",
+    "rehearse",
     "launch",
     "convert",
     "recipes",

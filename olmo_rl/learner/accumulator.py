@@ -47,6 +47,7 @@ class GradientAccumulator:
 
     def clear(self) -> None:
         self._witness.take()
+        self._policy.drop_unfinished_call()
         self.is_finite = True
         """False after a loss that is not finite and belongs to no one sample."""
         self._sample_is_finite: dict[str, bool] = {}
@@ -76,7 +77,7 @@ class GradientAccumulator:
         if self._witnessed:
             self._witness.watch(logprobs, work, batch, held_back)
         logprobs.retain_grad()
-        terms.sum().backward()
+        self._policy.backward(terms.sum(), is_last=work.is_last)
         slopes = terms if logprobs.grad is None else logprobs.grad
         for index, finite in work.split(terms.isfinite() & slopes.isfinite()).items():
             name = batch.name(index)
@@ -85,7 +86,12 @@ class GradientAccumulator:
     def report(self, norm_is_finite: bool) -> GradientReport:
         """Gathers every rank's findings, and empties the witness."""
         own_visits = [dataclasses.astuple(visit) for visit in self._witness.take()]
-        own = (self.is_finite and norm_is_finite, self._sample_is_finite, own_visits)
+        # A call that failed part of the way has visits whose gradient never arrived: no step may be taken on them.
+        own = (
+            self.is_finite and norm_is_finite and not self._policy.awaits_all_reduce,
+            self._sample_is_finite,
+            own_visits,
+        )
         is_finite = True
         samples: set[str] = set()
         culprits: set[str] = set()

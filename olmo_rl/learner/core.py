@@ -16,13 +16,15 @@ from olmo_core.distributed import checkpoint
 from torch import Tensor
 
 from olmo_rl.distributed.control import ControlGroup
-from olmo_rl.errors import UsageError
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.learner.accumulator import GradientAccumulator
-from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.export import check_saved_shapes, export_model
+from olmo_rl.learner.largest_pack import MEMORY_ADVICE, PackSize, run_largest_pack
+from olmo_rl.learner.loading import copy_into
 from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
 from olmo_rl.learner.parallel import Ranks
-from olmo_rl.learner.sharded import ShardedModel, copy_into
+from olmo_rl.learner.settings import LearnerSettings
+from olmo_rl.learner.sharded import ShardedModel
 from olmo_rl.learner.weights import MergedWeights, whole
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.packing import Packing
@@ -68,13 +70,13 @@ class Learner:
 
     With `scalar_head`, the model gives a score wherever it would give a log-prob, and ignores the target's id.
 
-        learner = LearnerConfig().build(ModelConfig("tiny"))
+        learner = LearnerSettings().build(ModelConfig("tiny"))
         datum = Datum([1, 2, 3], {"target_tokens": [2, 3, 4], "weights": [0, 1, 1]})
         learner.forward_backward([datum], "cross_entropy")
         learner.optim_step(lr=1e-3)
     """
 
-    def __init__(self, config: LearnerConfig, model: ModelConfig, *, scalar_head: bool = False):
+    def __init__(self, config: LearnerSettings, model: ModelConfig, *, scalar_head: bool = False):
         config.validate()
         model.validate()
         self.config, self.model_config = config, model
@@ -84,7 +86,7 @@ class Learner:
         self.model = self.policy.module
         self.packing = Packing(config.pack_tokens, 1 if config.deterministic else None, config.shared_prefix)
         self.optim = build_optimizer(config.optim, self.model)
-        self._trained = {name: value for name, value in self.policy.parameters.items() if value.requires_grad}
+        self._trained = self.policy.trained
         self.accumulator = GradientAccumulator(self.policy, self.packing, witnessed=config.witness)
         self.version = 0
         """Counts the changes to the weights since this learner was built."""
@@ -143,9 +145,24 @@ class Learner:
             if work is not passes[-1]:
                 values = self.policy.run(work, temperature).values
             slope = torch.cat([slopes[i][data[i].first_target :] for i in work.members] or [torch.zeros(1)])
+            work.is_last = work is passes[0]
             self.accumulator.backward(batch, work, values, values * slope.to(self.device))
         numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
         return LossResult(loss.item(), [tensor.detach() for tensor in logprobs], [], numbers)
+
+    def try_largest_pack(self, longest_sequence: int = 0) -> None:
+        """Runs the largest pack that could come, beside the optimizer's state, so that a lack of memory shows now.
+
+        It changes no weight, and drops any accumulated gradient.
+        """
+        size = PackSize.largest(self.config, longest_sequence)
+        self.zero_grads()
+        try:
+            run_largest_pack(self.policy, self.optim, size)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"A pack of {size.rows:,} tokens does not fit in the GPU's memory. {MEMORY_ADVICE}"
+            ) from error
 
     def optim_step(self, **settings: Any) -> StepResult:
         """Applies the accumulated gradient, if there is one, and clears it.

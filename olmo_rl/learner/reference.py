@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor
 
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch
-from olmo_rl.learner.sharded import ShardedModel, copy_into
+from olmo_rl.learner.core import Learner
+from olmo_rl.learner.loading import copy_into
+from olmo_rl.learner.sharded import ShardedModel
 from olmo_rl.nn.lora import adapters_off
 from olmo_rl.nn.packing import Packing
 from olmo_rl.types import Datum
-
-if TYPE_CHECKING:
-    from olmo_rl.learner.core import Learner
 
 
 @dataclass
@@ -44,7 +43,7 @@ class ReferenceConfig(Config):
         if self.pack_tokens is not None and self.pack_sequences is not None:
             raise UsageError("Set only one of reference.pack_tokens and reference.pack_sequences.")
 
-    def build(self, learner: "Learner") -> "Reference":
+    def build(self, learner: Learner) -> "Reference":
         self.validate()
         if self.update_every is not None and learner.model_config.lora is not None:
             raise UsageError("Under LoRA the reference is the frozen base model: remove reference.update_every.")
@@ -54,7 +53,7 @@ class ReferenceConfig(Config):
 class Reference:
     """Gives log-probs and never a gradient. Every rank makes the same calls."""
 
-    def __init__(self, config: ReferenceConfig, learner: "Learner"):
+    def __init__(self, config: ReferenceConfig, learner: Learner):
         self.config, self._policy = config, learner.policy
         self._packing = learner.packing
         if config.pack_tokens is not None or config.pack_sequences is not None:
@@ -62,7 +61,8 @@ class Reference:
         self._model = learner.policy
         self._copy: dict[str, Tensor] = {}
         if learner.model_config.lora is None:
-            self._model = ShardedModel(learner.model_config, learner.ranks)
+            # A moving average needs float32, or its small steps would be rounded away.
+            self._model = ShardedModel(learner.model_config, learner.ranks, frozen=config.update_every is None)
             self._copy = {name: parameter.detach() for name, parameter in self._model.parameters.items()}
 
     def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:

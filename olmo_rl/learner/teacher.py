@@ -52,7 +52,7 @@ class Teacher:
     """It is sharded as the student is, and runs the student's packs. Every rank makes the same calls."""
 
     def __init__(self, name: str, student: Learner) -> None:
-        self._model = ShardedModel(ModelConfig(name), student.ranks)
+        self._model = ShardedModel(ModelConfig(name), student.ranks, frozen=True)
         self._packing = student.packing
 
     def logprobs(self, share: Batch, temperature: float) -> dict[int, np.ndarray]:

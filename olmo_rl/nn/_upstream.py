@@ -1,5 +1,7 @@
 """The private names of torch that this layer needs."""
 
+import logging
+
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 
@@ -10,3 +12,8 @@ CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside an activation-checkpointing wrapper, or the module itself."""
     return getattr(module, CHECKPOINT_WRAPPER) if isinstance(module, ActivationWrapper) else module
+
+
+def hush_checkpoint_policy_warning() -> None:
+    """The compiler warns of in-place operations in every region that has a policy. Attention's has none."""
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)

@@ -3,10 +3,15 @@
 See Jacobs et al., 2023, "DeepSpeed Ulysses". OLMo-core's own form lives inside backends that packs do not use.
 """
 
+import warnings
+
 from olmo_core.distributed.parallel.context_parallel import all_to_all_single_cp2hp, all_to_all_single_hp2cp
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+
+# OLMo-core's exchange calls this.
+warnings.filterwarnings("ignore", "torch.distributed.nn.functional.all_to_all_single is deprecated")
 
 
 def own_rows(count: int, mesh: DeviceMesh | None) -> slice:

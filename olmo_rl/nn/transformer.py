@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2
 from olmo_core.nn.transformer import Transformer
 from olmo_core.utils import mark_dynamic
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from olmo_rl.nn._upstream import CHECKPOINT_WRAPPER, unwrapped
+from olmo_rl.nn._upstream import CHECKPOINT_WRAPPER, hush_checkpoint_policy_warning, unwrapped
 from olmo_rl.nn.architecture import transformer_config
 from olmo_rl.nn.attention import PackedAttention
 from olmo_rl.nn.config import LoraConfig
@@ -97,6 +96,7 @@ class PackedTransformer(Transformer):
         torch.compiler.config.recompile_limit = max(64, torch.compiler.config.recompile_limit)
         if _VARYING_NUMBERS not in torch.compiler.config.dynamic_sources:
             torch.compiler.config.dynamic_sources += _VARYING_NUMBERS
+        hush_checkpoint_policy_warning()
         for block in self.blocks.values():
             # Inside any checkpointing wrapper, and inside FSDP's hooks, which hand on a tensor with no marks.
             inner: Any = unwrapped(block)
@@ -127,13 +127,12 @@ def build_transformer(
     lora: LoraConfig | None = None,
     *,
     scalar_head: bool = False,
-    flash: bool = False,
     fused_norm: bool = False,
     lean: bool = False,
     device: str = "meta",
 ) -> PackedTransformer:
     """The model with no weights in it, ready to be sharded and loaded."""
-    config = transformer_config(hf_config, fused_norm=fused_norm and flash and has_flash_attn_2(), lean=lean)
+    config = transformer_config(hf_config, fused_norm=fused_norm, lean=lean)
     model = PackedTransformer(
         d_model=config.d_model,
         vocab_size=config.vocab_size,
@@ -145,7 +144,6 @@ def build_transformer(
         tie_word_embeddings=config.tie_word_embeddings and not scalar_head,
         init_device=device,
     )
-    model.kernel = "torch" if flash else "blocks"
     if scalar_head:
         assert isinstance(model.lm_head.norm, nn.Module)
         model.lm_head = ScoreHead(model.lm_head.norm, model.d_model, device)  # type: ignore[assignment]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from olmo_core.distributed.checkpoint import get_checkpoint_metadata, load_state_dict, save_state_dict
 from olmo_core.optim import AdamWConfig, OptimConfig, Scheduler
@@ -16,12 +17,14 @@ from olmo_core.train import Trainer
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
 from torch.distributed.checkpoint.api import CheckpointException
 
+from olmo_rl import metric_names
 from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.distributed.watchdog import Watchdog
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
+from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.store.files import write_error
 from olmo_rl.store.integrity import write_checksums
 from olmo_rl.store.model_record import recorded_precision, write_model_record
@@ -78,6 +81,16 @@ class LearnerTrainModule(TrainModule):
         self.trainer.add_callback("olmo_rl_supervisor", self.supervisor)
         patched: Any = self.trainer
         patched.fit = functools.partial(self._fit_and_close, self.trainer.fit)
+        if self.learner.ranks.on_gpu:
+            # No engine has started yet, and no hour of sampling is lost if this fails.
+            self.learner.try_largest_pack(self.longest_sequence())
+            torch.cuda.empty_cache()  # An engine may be about to share this GPU.
+            peak = take_gpu_metrics(self.learner.ranks, 1.0).get(metric_names.GPU_PEAK_GIB, 0)
+            log.info(f"The largest pack fits: it peaks at {peak:.1f} GiB.")
+
+    def longest_sequence(self) -> int:
+        """In tokens, if the data loader says."""
+        return getattr(self.trainer.data_loader, "max_length", 0)
 
     def _fit_and_close(self, fit: Callable[[], None]) -> None:
         """The Trainer closes no callback after an error in loading a checkpoint, or in the final save."""

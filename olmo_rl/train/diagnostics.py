@@ -142,6 +142,34 @@ def full_cache(rows: Rows, setup: Setup) -> str | None:
     return None
 
 
+def full_gpu(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[-WINDOW:]
+    share = max(_values(recent, metric_names.GPU_PEAK_SHARE), default=0)
+    retried_steps = sum(retries > 0 for retries in _values(recent, metric_names.GPU_ALLOCATION_RETRIES))
+    if share <= 0.92 and retried_steps < 3:
+        return None
+    return (
+        f"A learner's GPU is nearly out of memory: tensors took {share:.0%} of it, and {retried_steps} recent steps "
+        "had to empty the allocator's cache. Lower train_module.pack_tokens, or set train_module.ac_config.mode=full."
+    )
+
+
+def low_mfu(rows: Rows, setup: Setup) -> str | None:
+    recent = rows[1:][-WINDOW:]  # The first step may compile.
+    values = _values(recent, metric_names.MFU)
+    # A learner that mostly waits for engines gains little by being faster.
+    if (
+        len(values) < WINDOW
+        or median(values) >= 0.15
+        or _share(recent, metric_names.TIME_WAITING, metric_names.TIME_TOTAL) > 0.5
+    ):
+        return None
+    advice = "Set train_module.compile_model=true, and see in train.log which train_module.attention was chosen."
+    if max(_values(recent, metric_names.GPU_PEAK_SHARE), default=1) < 0.6:
+        advice = f"Memory is to spare: raise train_module.pack_tokens, or remove train_module.ac_config. {advice}"
+    return f"The learners use {median(values):.0%} of their GPUs' arithmetic (MFU). {advice}"
+
+
 def idling(rows: Rows, setup: Setup) -> str | None:
     recent = rows[1:][-WINDOW:]  # The first step waits for a whole batch, however the work is split.
     if len(recent) < WINDOW or setup.takes_turns or not _mean(recent, metric_names.TIME_TOTAL):
@@ -187,6 +215,8 @@ CHECKS: tuple[Check, ...] = (
     entropy_collapse,
     verifier_timeouts,
     full_cache,
+    full_gpu,
+    low_mfu,
     idling,
 )
 

@@ -14,6 +14,7 @@ from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.core import Learner
+from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.learner.reference import ReferenceConfig
 from olmo_rl.learner.teacher import Teacher, TeacherConfig
 from olmo_rl.nn.config import ModelConfig
@@ -213,6 +214,7 @@ class PolicyTrainModule(LearnerTrainModule):
         if self.reference is not None:
             self.reference.after_step(self._steps_taken)
         self.metrics = self._step_metrics(self._step)
+        self.metrics |= take_gpu_metrics(self.learner.ranks, self.metrics[metric_names.TIME_TRAINING])
         self.record_metrics(self.metrics)
 
     def _step_metrics(self, step: _Step) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """A reward model as an OLMo-core train module."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from olmo_rl.data.preferences import Pair, PreferenceDataset
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.export import TEMPLATE_FILE, classifier_config
+from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.objectives.pairwise import pairwise_loss
 from olmo_rl.store.files import write_atomically
@@ -67,9 +69,15 @@ class RewardTrainModule(LearnerTrainModule):
             if loader.dataset.held_out:
                 self.trainer.add_callback("olmo_rl_held_out", _HeldOutCallback(self, loader.dataset.held_out))
 
+    def longest_sequence(self) -> int:
+        loader = self.trainer.data_loader
+        pairs = loader.dataset.train if isinstance(loader, PreferenceDataLoader) else []
+        return max((max(len(pair.chosen), len(pair.rejected)) for pair in pairs), default=0)
+
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         self.watchdog.mark("training")
-        pairs = batch["pairs"]
+        self._started, pairs = time.perf_counter(), batch["pairs"]
+        self.learner.ranks.flops = 0  # An evaluation's are not this step's.
         result = self.learner.forward_backward_custom(self._data(pairs), lambda _, values: self._loss(pairs, values))
         if dry_run:
             self.zero_grads()
@@ -87,6 +95,7 @@ class RewardTrainModule(LearnerTrainModule):
             metric_names.SKIPPED_UPDATES: int(result.skipped),
             metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
         }
+        self.metrics |= take_gpu_metrics(self.learner.ranks, time.perf_counter() - self._started)
         self.record_metrics(self.metrics)
 
     def evaluate(self, pairs: Sequence[Pair]) -> dict[str, float]:

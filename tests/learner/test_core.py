@@ -272,7 +272,7 @@ DDP = upstream.TransformerDataParallelConfig(DataParallelType.ddp, param_dtype=D
     ("settings", "message"),
     [
         ({"pp_config": upstream.TransformerPipelineParallelConfig(2)}, "Pipeline parallelism"),
-        ({"cp_config": upstream.TransformerContextParallelConfig.ulysses(2)}, "Context parallelism"),
+        ({"cp_config": upstream.TransformerContextParallelConfig.zig_zag(2)}, "Ulysses style only"),
         ({"dp_config": DDP, "tp_config": upstream.TransformerTensorParallelConfig(2)}, "DDP"),
         ({"dp_config": DDP, "precision": "float32"}, "set only one"),
         ({"ac_config": upstream.TransformerActivationCheckpointingConfig("budget")}, "compile_model"),

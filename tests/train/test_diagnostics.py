@@ -27,6 +27,8 @@ HEALTHY = {
     "time/total": 10,
     "time/generation": 9,
     "time/reward": 1,
+    "gpu/peak_memory_share": 0.8,
+    "gpu/mfu": 0.35,
     WAITING: 2,
 }
 SETUP = Setup(max_tokens=512, learners=4, engines=4)
@@ -62,6 +64,10 @@ FAULTS = [
     ({"verifier/timeouts": 8}, {}, "verifier_timeouts", "10% .*rewards.timeout"),
     ({"engine/preemptions": 20, "engine/cache_use": 1}, {}, "full_cache", "too small: 20 .*max_sequences"),
     ({"engine/cache_use": 0.98}, {}, "full_cache", "98% full .*gpu_memory"),
+    ({"gpu/peak_memory_share": 0.95}, {}, "full_gpu", "95% .*pack_tokens"),
+    ({"gpu/peak_memory_share": 0.8, "gpu/allocation_retries": 2}, {}, "full_gpu", "3 recent steps"),
+    ({"gpu/mfu": 0.08, "gpu/peak_memory_share": 0.3}, {}, "low_mfu", "8% .*raise train_module.pack_tokens"),
+    ({"gpu/mfu": 0.08}, {}, "low_mfu", r"\(MFU\). Set train_module.compile_model"),
     # The learners have 4 x 0.25 = 1 device's work and the engines 4: 2 + 6 takes 0.67, and 1 + 7 takes 1.
     ({WAITING: 7.5, "time/generation": 10}, {}, "idling", "learner sat idle for 75% .*try 2 .*count=6"),
     ({WAITING: 0, "time/generation": 3}, {}, "idling", "engines sat idle for 70% .*try 6 .*count=2"),
@@ -86,7 +92,7 @@ def test_a_fault_gets_one_warning_with_options_that_exist(changes, setup, check,
     [
         ({}, {}),
         (dict.fromkeys(HEALTHY), {}),
-        (dict.fromkeys(HEALTHY, 0) | {"val/stop_rate": 1}, {}),
+        (dict.fromkeys(HEALTHY, 0) | {"val/stop_rate": 1, "gpu/mfu": None}, {}),
         ({"val/stop_rate": rising, REWARD: 0.05}, {}),
         ({"val/stop_rate": 0, REWARD: 6}, {"reward_scale": 10}),
         ({"batch/filtered_prompts": 8, CORRECT: rising}, {}),

@@ -1,0 +1,104 @@
+"""Building one rank's part of a model as its layout and hardware ask, and filling it from a folder's weights."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from olmo_rl.errors import UsageError
+from olmo_rl.learner.parallel import Ranks
+from olmo_rl.learner.settings import LearnerSettings
+from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.families import architecture_of
+from olmo_rl.nn.heads import LogprobHead
+from olmo_rl.nn.kernel_choice import choose_kernel, fused_norm_works
+from olmo_rl.nn.logprobs import HeadSettings
+from olmo_rl.nn.pack_view import Kernel
+from olmo_rl.nn.transformer import PackedTransformer, build_transformer
+from olmo_rl.nn.weights import FolderWeights
+
+
+def check_layout(config: LearnerSettings, model: ModelConfig, hf_config: Any, *, scalar_head: bool) -> None:
+    """Refuses a layout that this model cannot have."""
+    architecture = architecture_of(hf_config)
+    if config.tp_degree > 1 and (model.lora is not None or scalar_head):
+        raise UsageError("tp_config works with neither LoRA nor a reward model: remove it, and use FSDP alone.")
+    if (heads := architecture.key_heads) % (config.tp_degree * config.cp_degree):
+        raise UsageError(f"{config.degree_names} must divide the {heads} key-value heads of '{model.name}'.")
+
+
+def build_shard(
+    model: ModelConfig, hf_config: Any, ranks: Ranks, *, scalar_head: bool, frozen: bool
+) -> PackedTransformer:
+    """This rank's part of the model, with storage and no values."""
+    config = ranks.config
+    kernel = _kernel(hf_config, ranks)
+    # The compiler fuses the plain norm itself, and the fused one knows nothing of sharded tensors.
+    fused_norm = kernel == "flash_2" and config.tp_degree == 1 and not config.compile_model
+    module = build_transformer(
+        hf_config,
+        model.lora,
+        scalar_head=scalar_head,
+        fused_norm=fused_norm and fused_norm_works(hf_config.hidden_size, ranks.device),
+        lean=config.ac_config is None and not config.compile_model,  # Those two choose what is kept themselves.
+        device="cpu" if ranks.rehearsal else "meta",  # Fake tensors take no memory, and cannot be moved later.
+    )
+    module.kernel = kernel
+    if isinstance(module.lm_head, LogprobHead):
+        # Compiled, the head adds at repeated indices in no fixed order.
+        compiled = config.compile_model and ranks.device.type == "cuda" and not config.deterministic
+        module.lm_head.settings = HeadSettings(ranks.on_gpu, model.float32_head, compiled)
+    if frozen:
+        module.requires_grad_(False)
+    module.store_frozen_in(ranks.dtype)
+    ranks.parallelize(module)
+    if not ranks.rehearsal:
+        module.allocate(ranks.device)
+    return module
+
+
+def _kernel(hf_config: Any, ranks: Ranks) -> Kernel:
+    config = ranks.config
+    # Flash attention has no float32, and its backward pass adds in no fixed order.
+    flash = ranks.on_gpu and ranks.dtype == torch.bfloat16 and not config.deterministic
+    if ranks.rehearsal:
+        # Every flash kernel keeps the same tensors, and only torch's runs on fake ones.
+        return "torch" if flash and config.attention != "blocks" else "blocks"
+    if config.attention not in ("auto", "blocks") and ranks.dtype != torch.bfloat16:
+        raise UsageError(f"attention={config.attention} needs a GPU that computes in bfloat16. Set attention=auto.")
+    return choose_kernel(config.attention, architecture_of(hf_config), ranks.device, flash=flash)
+
+
+def load_weights(parameters: Mapping[str, Tensor], source: FolderWeights, hf_config: Any, model_name: str) -> None:
+    """Fills every shard. Adapters, and a scalar head that the folder lacks, start so that they change nothing."""
+    wanted = {hf_name(name, hf_config) for name in parameters}
+    for name in source.shapes:
+        if name.startswith("model.") and name not in wanted:
+            raise UsageError(f"The weights of '{model_name}' do not fit its config, which has no place for {name}.")
+    for name, parameter in parameters.items():
+        shape, key = tuple(parameter.shape), hf_name(name, hf_config)
+        if name.endswith("lora_a"):
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            value = torch.empty(shape).uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
+        elif name.endswith("lora_b") or (key == "score.weight" and key not in source.shapes):
+            value = torch.zeros(shape)
+        elif source.shapes.get(key) == shape:
+            value = source.read(key)
+        else:
+            found = source.shapes.get(key, "no such tensor")
+            raise UsageError(
+                f"The weights of '{model_name}' do not fit its config: {key} should be {shape}; found {found}."
+            )
+        copy_into(parameter, value)
+
+
+@torch.no_grad()
+def copy_into(target: Any, source: Tensor) -> None:
+    """Copies a whole or like-sharded tensor into this rank's shard, with no communication."""
+    if isinstance(target, DTensor) and not isinstance(source, DTensor):
+        source = distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(source)

@@ -1,0 +1,1 @@
+"""Trying a GPU job with no GPU: its training step on fake tensors, its engines' room, and the launch checks."""
