@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-full test-gpu lint bench docs
+.PHONY: quickstart test test-full test-gpu lint bench docs pins
 
 quickstart: .venv/.installed
 	$(BIN)/olmo-rl train quickstart
@@ -28,6 +28,9 @@ bench: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+pins: .venv/.installed-dev
+	$(BIN)/python scripts/pin_stacks.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) bash scripts/install.sh .
