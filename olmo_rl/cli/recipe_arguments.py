@@ -64,14 +64,16 @@ def resolve_config(
     args: argparse.Namespace, *, validate: bool = True, recipe: "BaseRunConfig | None" = None
 ) -> "BaseRunConfig":
     """`recipe` is the config that `args.recipe` names, if the caller has loaded it."""
+    from olmo_rl.run.idle_settings import warn_of_idle_settings
     from olmo_rl.run.overrides import override
 
     changes = changed_settings(args)
-    config = recipe or load_recipe(args.recipe)
-    config = override(config, _knock_on_defaults(args.recipe, changes))
+    recipe = recipe or load_recipe(args.recipe)
+    config = override(recipe, _knock_on_defaults(args.recipe, changes))
     config = override(config, changes)
     if validate:
         config.validate()
+        warn_of_idle_settings(config, recipe if args.recipe.lower() in RECIPES else None)
     return config
 
 

@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = resolve_config(args)
     from olmo_rl.run.config_file import config_json
-    from olmo_rl.run.start import start_run
+    from olmo_rl.run.start import fit
 
     if args.dry_run:
         print(config_json(config))
         return 0
-    return supervise(lambda callbacks: start_run(config, callbacks))
+    return supervise(lambda callbacks: fit(config, type(config).build, callbacks))

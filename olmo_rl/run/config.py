@@ -19,6 +19,8 @@ from olmo_rl.run.codec import encode
 from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.formats import Format
+from olmo_rl.store.integrity import damaged_checkpoint
+from olmo_rl.store.mirror import SCHEMES
 from olmo_rl.store.rollouts import read_table
 from olmo_rl.store.settings import check_settings
 from olmo_rl.train.base_module import LearnerTrainModuleConfig
@@ -69,8 +71,12 @@ class BaseRunConfig(Config, ABC):
         self.launch.validate()
         if self.trainer.max_duration.value < 0:
             raise UsageError("The number of steps (trainer.max_duration.value) must be 0 or more.")
-        if "://" in str(self.trainer.save_folder) or not self.trainer.save_folder:
-            raise UsageError(f"The save folder must be a path that all ranks share, not '{self.trainer.save_folder}'.")
+        scheme, is_url, place = str(self.trainer.save_folder).rpartition("://")
+        if not place or (is_url and (scheme not in SCHEMES or "/" not in place.strip("/"))):
+            raise UsageError(
+                "The save folder must be a path that all ranks share, or a URL such as s3://bucket/run "
+                f"({', '.join(SCHEMES)}), not '{self.trainer.save_folder}'."
+            )
         if self.threads is not None and self.threads < 1:
             raise UsageError("threads must be at least 1.")
 
@@ -116,8 +122,8 @@ class RunConfig(BaseRunConfig):
     def build(self) -> Trainer:
         self.validate()
         check_wandb(self.trainer.callbacks)
-        load_hf_config(self.model.name)
-        tokenizer = load_tokenizer(self.model.name)
+        load_hf_config(self.model.source)
+        tokenizer = load_tokenizer(self.model.source)
         dataset = self.dataset.build(tokenizer)
         self.data_loader.check(dataset)
         eval_sets = self.eval.build(self.dataset, tokenizer)
@@ -127,7 +133,10 @@ class RunConfig(BaseRunConfig):
         self.data_loader.try_verifiers()
         folder = RunFolder(self.trainer.save_folder)
         if steps := folder.checkpoint_steps():
-            header, _ = read_table(folder.checkpoint(steps[-1]) / LEDGER_FILE, columns=[])
+            checkpoint = folder.checkpoint(steps[-1])
+            if not (checkpoint / LEDGER_FILE).exists():
+                raise damaged_checkpoint(checkpoint, f"{LEDGER_FILE} is missing")
+            header, _ = read_table(checkpoint / LEDGER_FILE, columns=[])
             check_settings(header["settings"], self.data_loader.fixed_settings(dataset))
 
         module = self.train_module.build(self.model)

@@ -15,6 +15,8 @@ from olmo_rl.store.metrics import read_metrics
 log = logging.getLogger(__name__)
 
 LEDGER_FILE = "ledger.parquet"
+WHOLE_MARK = ".metadata.json"
+"""OLMo-core writes it last in a checkpoint, and removes it first."""
 _CHECKPOINT_PART = re.compile(r"train|model_and_optim|\w+\.(parquet|json|jinja)|tmp\w+|\..*")
 
 
@@ -53,8 +55,8 @@ class RunFolder:
         return sorted(step for step, _ in _by_step(self.path / "rollouts"))
 
     def checkpoint_steps(self) -> list[int]:
-        """The whole checkpoints. OLMo-core writes `.metadata.json` last, and removes it first."""
-        return sorted(step for step, path in _by_step(self.path) if (path / ".metadata.json").is_file())
+        """Those of the whole checkpoints."""
+        return sorted(step for step, path in _by_step(self.path) if (path / WHOLE_MARK).is_file())
 
     def lock(self) -> BaseFileLock:
         return lock_folder(self.path, "run", "--save-folder")
@@ -107,7 +109,7 @@ def _describe(moved: list[Path], aside: Path) -> str:
     notable = []
     for path in sorted(moved):
         if path.parent == aside.parent and path.name.startswith("step"):
-            notable.append(f"{path.name} (a checkpoint with no .metadata.json)")
+            notable.append(f"{path.name} (a checkpoint with no {WHOLE_MARK})")
         elif path.parent.name == "hf":
             notable.append(f"the model hf/{path.name}")
     among_them = f", among them {', '.join(notable)}" if notable else ""

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from olmo_rl.errors import UsageError
 from olmo_rl.store.files import read_json, write_atomically
-from olmo_rl.store.folder import LEDGER_FILE, RunFolder
+from olmo_rl.store.folder import LEDGER_FILE, WHOLE_MARK, RunFolder
 from olmo_rl.store.formats import Format
 from olmo_rl.store.rollouts import read_table
 
@@ -139,7 +139,7 @@ def _find_damage_in_archives(checkpoint: Path) -> str | None:
             with (checkpoint / name).open("rb") as stream:
                 stream.seek(place.offset)
                 _test_archive(stream.read(place.length))
-        if (checkpoint / ".metadata.json").exists():  # A Trainer's checkpoint, and not only a Learner's state.
+        if (checkpoint / WHOLE_MARK).exists():  # A Trainer's checkpoint, and not only a Learner's state.
             for file in {checkpoint / "train" / "rank0.pt", *checkpoint.glob("train/rank*.pt")}:
                 name = f"train/{file.name}"
                 _test_archive(file.read_bytes())

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from olmo_core.distributed.checkpoint import get_checkpoint_metadata, load_state_dict, save_state_dict
+from olmo_core.distributed.checkpoint import get_checkpoint_metadata, load_state_dict
 from olmo_core.optim import AdamWConfig, OptimConfig, Scheduler
 from olmo_core.train import Trainer
 from olmo_core.train.train_module import EvalBatchSpec, TrainModule
-from torch.distributed.checkpoint.api import CheckpointException
 
 from olmo_rl import metric_names
 from olmo_rl.distributed.control import ControlGroup
@@ -25,12 +23,11 @@ from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.learner.gpu_usage import take_gpu_metrics
-from olmo_rl.store.files import write_error
-from olmo_rl.store.integrity import write_checksums
 from olmo_rl.store.model_record import recorded_precision, write_model_record
 from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
 from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
+from olmo_rl.train.lifecycle.saving import HostCopy, write_tensors
 from olmo_rl.train.lifecycle.supervisor import Supervisor
 from olmo_rl.train.lifecycle.trainer_options import set_trainer_options
 
@@ -141,19 +138,26 @@ class LearnerTrainModule(TrainModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.learner.load_state_dict(state_dict)
 
-    def save_state_dict_direct(self, folder: Path, *, process_group: Any, thread_count: int | None, **_: Any) -> None:
-        """The checkpointer's hook. `folder` lies in the unfinished checkpoint, which appears whole or not at all."""
+    def save_state_dict_direct(
+        self,
+        folder: Path,
+        *,
+        process_group: Any = None,
+        thread_count: int | None = None,
+        host_copy: HostCopy | None = None,
+        **_: Any,
+    ) -> None:
+        """The checkpointer's hook. `folder` lies in the unfinished checkpoint, which appears whole or not at all.
+
+        In a background save the tensors go to `host_copy`, from which the checkpointer writes them.
+        """
         self.watchdog.mark("saving a checkpoint")
-        try:
-            save_state_dict(folder, self.state_dict(), process_group=process_group, thread_count=thread_count)
-        except CheckpointException as error:
-            # Between ranks, only the text of the first error survives.
-            if cause := re.search(r"\[Errno (\d+)\] (.*)", str(error)):
-                raise write_error(folder, OSError(int(cause[1]), cause[2])) from error
-            raise
         if self.control.rank == 0:
             write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config), self.precision)
-        write_checksums(Path(folder).parent, self.control)
+        if host_copy is None:
+            write_tensors(Path(folder), self.state_dict(), self.control, process_group, thread_count)
+        else:
+            host_copy.take(self.state_dict())
 
     def load_state_dict_direct(
         self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any

@@ -73,7 +73,7 @@ def test_the_quickstarts_defaults_follow_its_data_and_lora(dry_run):
         ("train tiny --data_loader.temperature=0", "temperature must be above 0"),
         ("train tiny --data_loader.samples_per_prompt=1", "samples_per_prompt must be at least 2"),
         ("train tiny --save-every=0", "save_interval"),
-        ("train tiny --save-folder=s3://bucket/run", "must be a path"),
+        ("train tiny --save-folder=ftp://host/run", "must be a path"),
         ("train tiny stray", "Unexpected argument 'stray'"),
         ("audit nowhere", "not a run folder"),
         ("export nowhere out", "neither a checkpoint nor a run folder"),

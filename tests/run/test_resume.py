@@ -12,7 +12,7 @@ from olmo_rl.engines.pool import EnginePool
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.metrics import MetricsWriter
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups
-from olmo_rl.train import base_module
+from olmo_rl.train.lifecycle import saving
 from tests.jobs import EVAL, STAGGERED, assert_whole, metric, mishap, same_weights, train_tiny, verifier, wait_until
 
 SYNCHRONOUS = ["--steps=6", "--max-staleness=0", "--save-every=2", "--train_module.loss.kl_weight=0.01"]
@@ -41,7 +41,7 @@ def strike_before(owner, name, when, number=signal.SIGKILL):
 
 
 def kill_in_a_save():
-    strike_before(base_module, "write_model_record", lambda folder, *_: "step4" in str(folder))
+    strike_before(saving, "write_checksums", lambda folder, *_: "step4" in str(folder))
 
 
 def kill_before_a_save_is_sealed():
@@ -58,7 +58,7 @@ def terminate_at_request(request_id):
 
 def fill_the_disk(checkpoint="step4"):
     """Like a full disk, this fails a write part of the way."""
-    original = base_module.save_state_dict
+    original = saving.save_state_dict
 
     def save(folder, *args, **kwargs):
         if checkpoint in str(folder):
@@ -66,7 +66,7 @@ def fill_the_disk(checkpoint="step4"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         return original(folder, *args, **kwargs)
 
-    base_module.save_state_dict = save
+    saving.save_state_dict = save
 
 
 @pytest.mark.parametrize(

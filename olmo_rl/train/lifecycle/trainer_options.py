@@ -16,6 +16,7 @@ from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.errors import UsageError
 from olmo_rl.store.folder import RunFolder, find_checkpoint
 from olmo_rl.store.integrity import require_whole
+from olmo_rl.train.lifecycle.saving import AwaitSaveCallback, BackgroundCheckpointer
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,10 @@ def _check_load_path(trainer: Trainer | TrainerConfig) -> Path:
 
 def set_trainer_options(trainer: Trainer, control: ControlGroup) -> None:
     if is_url(trainer.save_folder):
-        raise UsageError(f"trainer.save_folder is a URL ({trainer.save_folder}). Use a folder that all ranks share.")
+        raise UsageError(
+            f"trainer.save_folder is a URL ({trainer.save_folder}), which takes `start_run` or `olmo-rl train`. "
+            "With a Trainer of your own, use a folder that all ranks share."
+        )
     checkpoint = checkpoint_to_load(trainer, control)
     resumes = bool(RunFolder(trainer.save_folder).checkpoint_steps())
     if trainer.load_path is not None:
@@ -68,7 +72,10 @@ def set_trainer_options(trainer: Trainer, control: ControlGroup) -> None:
 
     for callback in trainer.callbacks.values():
         if isinstance(callback, CheckpointerCallback):
-            _overrule(callback, "save_async", False, "its thread records metrics at different times on each rank")
+            # Only if it is asked for, since it keeps a copy of the weights and Adam's state in host memory.
+            callback.save_async = bool(callback.save_async)
+            if callback.save_async:
+                trainer.checkpointer = BackgroundCheckpointer(trainer.checkpointer, control)
             # Unless it is asked for, since the model's own folder already holds those weights.
             callback.pre_train_checkpoint = bool(callback.pre_train_checkpoint) and not resumes
         elif isinstance(callback, GarbageCollectorCallback):
@@ -77,6 +84,8 @@ def set_trainer_options(trainer: Trainer, control: ControlGroup) -> None:
             raise UsageError("GPUMemoryMonitorCallback needs a GPU. Remove it from trainer.callbacks.")
         elif isinstance(callback, WandBCallback) and callback.cancel_check_interval is None:
             callback.cancel_check_interval = 25  # Each check is a request to W&B.
+    if isinstance(trainer.checkpointer, BackgroundCheckpointer):
+        trainer.add_callback("olmo_rl_await_save", AwaitSaveCallback(trainer.checkpointer))
     trainer.async_bookkeeping = False  # Collectives on a second thread fall out of step.
     _overrule(trainer, "cancel_check_interval", 1, "a preempted job has seconds to save")
     _overrule(trainer, "metrics_collect_interval", 1, "a step's metrics belong in its checkpoint's past")

@@ -1,0 +1,90 @@
+"""A save folder on a real S3 server, on loopback: SeaweedFS, which conda-forge has as `seaweedfs`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import boto3
+import botocore.exceptions
+import pytest
+from olmo_core import io
+
+from olmo_rl.store.folder import RunFolder
+from tests.jobs import assert_whole, same_weights, train_tiny, wait_until
+from tests.ranks import free_port
+
+FLAGS = ["--steps=6", "--max-staleness=0", "--save-every=2", "--data_loader.prompts_per_step=2"]
+FLAGS += ["--trainer.callbacks.checkpointer.max_checkpoints=2", "--trainer.callbacks.export.every=2"]
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    if shutil.which("weed") is None:
+        pytest.skip("needs SeaweedFS's `weed` on PATH")
+    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={tmp_path}"]
+    command += ["-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
+    for name, port in ports.items():
+        command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+    variables = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
+    variables |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3']}", "AWS_EC2_METADATA_DISABLED": "true"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("S3_PROFILE", raising=False)
+    client = boto3.client("s3")
+
+    def made_bucket():
+        try:
+            return client.create_bucket(Bucket="runs")
+        except (botocore.exceptions.ConnectionError, botocore.exceptions.ClientError):
+            return False
+
+    with (tmp_path / "weed.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            wait_until(made_bucket)
+            yield client
+        finally:
+            server.kill()
+
+
+def keys(client):
+    return {entry["Key"].removeprefix("a/run/") for entry in client.list_objects_v2(Bucket="runs").get("Contents", [])}
+
+
+def kill_while_step_4_is_uploaded():
+    original = io.upload
+
+    def upload(source, target, **options):
+        original(source, target, **options)
+        if "/step4/model_and_optim/" in target:
+            os.killpg(0, signal.SIGKILL)
+
+    io.upload = upload
+
+
+def train_on_a_new_machine(folder, *flags, url="s3://runs/a/run", **options):
+    return train_tiny(folder, *flags, f"--trainer.save_folder={url}", f"--trainer.work_dir={folder}", **options)
+
+
+@pytest.mark.full
+def test_a_run_killed_in_mid_upload_resumes_on_another_machine(tmp_path, bucket):
+    slow = "--trainer.callbacks.checkpointer.max_checkpoints=null"  # So that step 2 is still there to be uploaded.
+    job = train_on_a_new_machine(tmp_path / "first", *FLAGS, slow, prepare=kill_while_step_4_is_uploaded)
+    assert job.wait() == [-9], job.output()
+    assert any(key.startswith("step4/") for key in keys(bucket)) and "step4/.metadata.json" not in keys(bucket)
+
+    train_on_a_new_machine(tmp_path / "second", *FLAGS, "--trainer.callbacks.checkpointer.save_async=true").succeed()
+    assert {key.partition("/")[0] for key in keys(bucket) if key.startswith("step")} == {"step4", "step6"}
+    copy = tmp_path / "copy"
+    for key in keys(bucket):
+        Path(copy, key).parent.mkdir(parents=True, exist_ok=True)
+        bucket.download_file("runs", f"a/run/{key}", str(copy / key))
+    assert_whole(copy, 6)
+    assert all((RunFolder(copy).exported(step) / "model.safetensors").exists() for step in (2, 4, 6))
+    train_tiny(tmp_path / "plain", *FLAGS).succeed()
+    assert same_weights(copy, tmp_path / "plain")
+
+    job = train_on_a_new_machine(tmp_path / "third", *FLAGS)
+    assert "already holds step 6" in job.succeed().output()
