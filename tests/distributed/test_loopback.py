@@ -9,6 +9,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from tests.conftest import ROOT
 
@@ -31,6 +32,7 @@ def test_the_manuals_commands_for_one_machine_ask_for_loopback():
     assert commands and not [command for command in commands if "olmo_rl.distributed." not in command]
 
 
+@pytest.mark.full
 def test_two_ranks_and_two_engines_listen_on_loopback_only(tmp_path):
     command = [sys.executable, "-m", "olmo_rl.distributed.torchrun", "--nproc-per-node=2"]
     command += ["-m", "olmo_rl", "train", "tiny", "--steps=1", "--data_loader.engine.count=2"]

@@ -290,7 +290,8 @@ async def test_the_event_loop_runs_during_a_step(policy, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")
 @asynchronous
-async def test_an_idle_engine_keeps_no_openmp_workers_and_its_results_stay_the_same(policy):
+async def test_an_idle_engine_keeps_no_openmp_workers_and_its_results_stay_the_same(policy, monkeypatch):
+    monkeypatch.setenv("GOMP_SPINCOUNT", "1")  # Too late for OpenMP, but no workers are added on a busy machine.
     requests, threads = [ask(PROMPT * 4, 8)], torch.get_num_threads()
     try:
         async with serving(policy, threads=2) as engine:

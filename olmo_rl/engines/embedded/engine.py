@@ -20,7 +20,7 @@ from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.rows import Job
 from olmo_rl.engines.embedded.scheduler import Scheduler
 from olmo_rl.engines.embedded.stops import StopStrings
-from olmo_rl.engines.embedded.threads import release_cpu_threads
+from olmo_rl.engines.embedded.threads import CrowdingWatch, release_cpu_threads
 from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.types import Completion, Weights
@@ -182,6 +182,10 @@ class TorchEngine:
 
     def _work(self) -> None:
         unanswered: list[Future[Any]] = []
+        # It serves the whole process, and so also a learner that takes turns with us.
+        crowding = CrowdingWatch(self._threads)
+        if self._device.type == "cpu":
+            crowding.start()
         try:
             while True:
                 while self._has_work() and self._commands.empty():
@@ -194,6 +198,7 @@ class TorchEngine:
                 done.set_result(command())
                 unanswered = []
         except BaseException as error:
+            crowding.stop()
             if not isinstance(error, RunError | UsageError):
                 log.exception("The embedded engine failed")
             try:
