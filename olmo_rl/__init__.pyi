@@ -20,6 +20,12 @@ from .objectives.policy import PolicyLossConfig as PolicyLossConfig
 from .recipes.catalog import load_recipe as load_recipe
 from .rewards.config import RewardConfig as RewardConfig
 from .rewards.config import VerifierConfig as VerifierConfig
+from .rewards.protocol import Attempt as Attempt
+from .rewards.protocol import Fault as Fault
+from .rewards.protocol import Score as Score
+from .rewards.protocol import Verifier as Verifier
+from .rewards.settings import CodeSettings as CodeSettings
+from .rewards.settings import JudgeSettings as JudgeSettings
 from .rollout.config import RolloutConfig as RolloutConfig
 from .rollout.filtering import NothingToLearn as NothingToLearn
 from .rollout.service import RolloutService as RolloutService

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from olmo_rl.errors import UsageError
@@ -16,7 +17,7 @@ def add_verifier_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="for all rows: math, gsm8k, exact, format, a defined name, or file.py:function; repeat it for several",
+        help="for all rows: math, gsm8k, code, ifeval, ..., a defined name, or file.py:function; repeat it for several",
     )
     parser.add_argument(
         "--define",
@@ -43,7 +44,7 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
     return options | {"verifier": args.verifier or None}
 
 
-def defined_verifiers(args: argparse.Namespace) -> dict[str, str]:
+def defined_verifiers(args: argparse.Namespace, configured: Sequence[str] = ()) -> dict[str, str]:
     """The user's verifiers by name. Only the command line can name code; a row cannot."""
     from olmo_rl.rewards.verifiers import import_path, resolve
 
@@ -56,7 +57,7 @@ def defined_verifiers(args: argparse.Namespace) -> dict[str, str]:
     for implementation in defined.values():
         import_path(implementation)
     for name in args.verifier:
-        resolve(name, defined, "--verifier")
+        resolve(name, [*defined, *configured], "--verifier")
     return defined
 
 

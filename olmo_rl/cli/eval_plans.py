@@ -160,7 +160,8 @@ def _rollout_config(args: argparse.Namespace, run: RunConfig | None) -> RolloutC
         raise UsageError("--stop must not be empty.")
     config.stop_strings = args.stop or config.stop_strings
     config.rewards = config.rewards.replace(
-        verifiers=config.rewards.verifiers | defined_verifiers(args),
+        verifiers=config.rewards.verifiers
+        | defined_verifiers(args, [name.lower() for name in config.rewards.verifiers]),
         overlong_tokens=max(0, min(config.rewards.overlong_tokens, config.max_tokens)),
     )
 

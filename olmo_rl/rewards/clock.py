@@ -5,3 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 
 untimed: Callable[[], AbstractContextManager[None]] = nullcontext
 """A worker replaces this, to stop its sample's clock during a slow import."""
+
+
+def restart() -> None:
+    """Gives the sample its whole time again, for work in steps that have limits of their own."""
+    with untimed():
+        pass

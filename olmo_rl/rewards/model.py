@@ -2,22 +2,24 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from olmo_rl.chat.renderer import PromptRenderer
-from olmo_rl.errors import RunError, UsageError
+from olmo_rl.errors import UsageError
 from olmo_rl.nn.hub import load_tokenizer, model_folder
+from olmo_rl.rewards.protocol import Attempt, GroupVerifier, Score, Unusable, Verdict
 from olmo_rl.store.files import read_json
-from olmo_rl.types import Prompt
 
 BATCH_TOKENS = 8192
 
 
-class RewardModel:
+class RewardModel(GroupVerifier):
     """Renders prompt and completion with the chat template in the model's folder, as its training pairs were."""
+
+    decides_correct = False
 
     def __init__(self, name: str, device: str = "cpu") -> None:
         """Checks the model, but loads no weights."""
@@ -38,11 +40,13 @@ class RewardModel:
     async def start(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._load))
 
-    async def score(self, prompt: Prompt, texts: Sequence[str]) -> list[float]:
-        scores = await asyncio.wrap_future(self._thread.submit(self._score, prompt, texts))
-        if not all(map(math.isfinite, scores)):
-            raise RunError(f"The reward model '{self._name}' gave {scores} on row {prompt.id} of {prompt.source}.")
-        return scores
+    async def verify_group(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        texts = [attempt.completion for attempt in attempts]
+        scores = await asyncio.wrap_future(self._thread.submit(self._score, attempts[0].messages, texts))
+        return [
+            Score(score) if math.isfinite(score) else Unusable(f"The reward model '{self._name}' gave {score}.")
+            for score in scores
+        ]
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -59,9 +63,9 @@ class RewardModel:
         self._model = model.to(self._device).eval()
 
     @torch.inference_mode()
-    def _score(self, prompt: Prompt, texts: Sequence[str]) -> list[float]:
+    def _score(self, messages: Sequence[Mapping[str, str]], texts: Sequence[str]) -> list[float]:
         tokens = {
-            text: self._renderer.conversation([*prompt.messages, {"role": "assistant", "content": text}], prompt.id)
+            text: self._renderer.conversation([*messages, {"role": "assistant", "content": text}], self._name)
             for text in texts
         }
         pad = self._model.config.pad_token_id

@@ -1,122 +1,149 @@
 """From a group's completions to their rewards."""
 
-import asyncio
 import logging
-import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from olmo_rl.errors import RunError
+from olmo_rl.errors import UsageError
+from olmo_rl.notices import NOTICE
 from olmo_rl.rewards import answers
-from olmo_rl.rewards.pool import Failure, Outcome, VerifierPool
-from olmo_rl.rewards.settings import RewardSettings
-from olmo_rl.rewards.verifiers import BUILT_IN, resolve
-from olmo_rl.types import Completion, Episode, Prompt
+from olmo_rl.rewards.faults import FaultWatch
+from olmo_rl.rewards.protocol import Attempt, Exhausted, Fault, Score, Verdict
+from olmo_rl.rewards.registry import Registry, split_ground_truth
+from olmo_rl.rewards.settings import Implementation, RewardSettings, VerifierSettings
+from olmo_rl.rewards.tasks import together
+from olmo_rl.types import NO_VERDICT, Completion, Episode, Prompt
 
 log = logging.getLogger(__name__)
 
-MAX_FAILING_GROUPS = 8
-"""A user's verifier stops the run when it fails this many groups in a row."""
+_PROMPT_TAIL = 16
+"""How many of a prompt's last tokens are searched for a <think> tag."""
 
 
-class BatchScorer(Protocol):
-    """A reward that runs outside the pool, such as a reward model."""
-
-    async def start(self) -> None: ...
-
-    async def score(self, prompt: Prompt, texts: Sequence[str]) -> list[float]: ...
-
-    async def close(self) -> None: ...
-
-
-@dataclass
 class Scorer:
-    """Scores groups, any number at once, on one event loop."""
+    """Scores groups, any number at once, on one event loop.
 
-    settings: RewardSettings
-    functions: Mapping[str, str] = field(default_factory=dict)
-    models: Mapping[str, BatchScorer] = field(default_factory=dict)
-    weights: Mapping[str, float] = field(default_factory=dict)
-    max_tokens: int = 0
+    `names` are the verifiers that the rows use, if known: these start with `start`, and others when first needed.
+    The `tokenizer` shows whether a prompt ends inside a <think> block.
 
-    def __post_init__(self) -> None:
-        self.pool = VerifierPool(
-            {name: name for name in BUILT_IN} | dict(self.functions),
-            workers=self.settings.workers or max(2, min(16, (os.cpu_count() or 1) // 2)),
-            timeout=self.settings.timeout,
-            memory_mb=self.settings.memory_mb,
-        )
-        self._resolved: dict[tuple[str, ...], list[str]] = {}
-        self._failing_groups: Counter[tuple[str, ...]] = Counter()
-        self._reported: set[tuple[str, str | None]] = set()
+        scorer = Scorer(RewardSettings(), {"mine": "mine.py:grade"})
+        await scorer.start()
+        episodes = await scorer.score(prompt, completions, texts)
+        await scorer.close()
+    """
+
+    def __init__(
+        self,
+        settings: RewardSettings,
+        definitions: Mapping[str, Implementation | VerifierSettings] | None = None,
+        *,
+        max_tokens: int = 0,
+        tokenizer: Any = None,
+        names: Iterable[str] = (),
+    ) -> None:
+        self.settings = settings
+        self.max_tokens = max_tokens
+        self.registry = Registry(settings, definitions or {})
+        self._tokenizer = tokenizer
+        self._names = list(names)
+        self._resolved: dict[str, str] = {}
+        self._faults = FaultWatch(settings.on_fault)
 
     async def start(self) -> None:
-        await self.pool.start()
-        for model in self.models.values():
-            await model.start()
+        await self.registry.pool.start()
+        for name in self._names:
+            await self.registry.started(self._resolve(name, ""))
 
     async def close(self) -> None:
-        self.pool.close()
-        for model in self.models.values():
-            await model.close()
-        await asyncio.sleep(0)  # lets jobs under way release their workers
+        await self.registry.close()
 
     async def score(
-        self, prompt: Prompt, completions: Sequence[Completion], texts: Sequence[str]
+        self, prompt: Prompt, completions: Sequence[Completion], texts: Sequence[str], *, opened_thinking: bool = False
     ) -> tuple[Episode, ...]:
         """An episode for each completion. `texts` are the completions alone, with no prompt and no stop token."""
-        if prompt.verifiers not in self._resolved:
-            defined = [*self.functions, *self.models]
-            self._resolved[prompt.verifiers] = [resolve(name, defined, f"Row {prompt.id}") for name in prompt.verifiers]
-        names, truth = self._resolved[prompt.verifiers], prompt.ground_truth
-        truths = truth if isinstance(truth, list) and len(truth) == len(names) > 1 else [truth] * len(names)
-        checks = [name for name in names if name not in self.models]
+        names = [self._resolve(name, f"Row {prompt.id}") for name in prompt.verifiers]
+        graded = [index for index, text in enumerate(texts) if self._is_graded(completions[index], text)]
+        verdicts: dict[int, list[tuple[str, Verdict]]] = {index: [] for index in graded}
+        if graded:
+            messages = [dict(message) for message in prompt.messages]
+            opened_thinking = opened_thinking or self._opens_thinking(prompt)
+            jobs = []
+            for name, truth in zip(names, split_ground_truth(prompt.ground_truth, len(names)), strict=True):
+                attempts = [
+                    Attempt(
+                        texts[index], truth, completions[index].truncated, messages, prompt.columns, opened_thinking
+                    )
+                    for index in graded
+                ]
+                jobs.append((name, prompt, attempts))
+            for name, found in zip(names, await together(self._verify, jobs), strict=True):
+                for index, verdict in zip(graded, found, strict=True):
+                    verdicts[index].append((name, verdict))
+        return tuple(
+            self._episode(completion, text, verdicts.get(index))
+            for index, (completion, text) in enumerate(zip(completions, texts, strict=True))
+        )
 
+    def _resolve(self, name: str, where: str) -> str:
+        if name not in self._resolved:
+            resolved = self._resolved[name] = self.registry.resolve(name, where)
+            if resolved != name.lower():
+                log.log(NOTICE, "Rows that name '%s' are graded by '%s', which begins that name.", name, resolved)
+        return self._resolved[name]
+
+    def _is_graded(self, completion: Completion, text: str) -> bool:
+        if completion.truncated and self.settings.truncated_reward is not None:
+            return False
+        return not self.settings.require_format or answers.answer_element(text) is not None
+
+    def _opens_thinking(self, prompt: Prompt) -> bool:
+        if self._tokenizer is None:
+            return False
+        # Only the very end counts: a prompt may well speak of <think> tags.
+        tail = self._tokenizer.decode(list(prompt.tokens[-_PROMPT_TAIL:]), skip_special_tokens=False)
+        return tail.rstrip().endswith("<think>")
+
+    async def _verify(self, name: str, prompt: Prompt, attempts: list[Attempt]) -> Sequence[Verdict]:
+        verifier = await self.registry.started(name)
+        if verifier.is_users:  # Cheap, and a caller may not have checked its rows.
+            try:
+                verifier.check_row(attempts[0].ground_truth, prompt.columns)
+            except ValueError as error:
+                raise UsageError(f"Row {prompt.id}: the verifier '{name}' cannot grade it: {error}") from None
+        verdicts = await verifier.verify_group(attempts)
+        self._faults.note(name, prompt, attempts, verdicts, is_users=verifier.is_users)
+        return verdicts
+
+    def _episode(self, completion: Completion, text: str, verdicts: list[tuple[str, Verdict]] | None) -> Episode:
+        """`verdicts` is None for a completion that is not graded."""
         settings = self.settings
-        uses_format = settings.require_format or settings.format_reward
-        formatted = [not uses_format or answers.answer_element(text) is not None for text in texts]
-        graded = [
-            index
-            for index, completion in enumerate(completions)
-            if not (completion.truncated and settings.truncated_reward is not None)
-            and (formatted[index] or not settings.require_format)
-        ]
-        outcomes: list[Outcome] = [[]] * len(graded)
-        if checks and graded:
-            outcomes = await self.pool.run(
-                checks,
-                [truth for name, truth in zip(names, truths, strict=True) if name not in self.models],
-                [dict(message) for message in prompt.messages],
-                [(texts[index], completions[index].truncated) for index in graded],
-            )
-            self._watch(prompt, checks, outcomes, [texts[index] for index in graded])
-        learned = [0.0] * len(graded)
-        for name in names:
-            if name in self.models and graded:
-                scores = await self.models[name].score(prompt, [texts[index] for index in graded])
-                learned = [a + self.weights.get(name, 1.0) * b for a, b in zip(learned, scores, strict=True)]
+        masked = "truncated" if settings.mask_truncated and completion.truncated else None
+        if verdicts is None:
+            return Episode(completion, text, self._penalize(completion, 0.0), masked=masked)
 
-        weights = [self.weights.get(name, 1.0) for name in checks]
-        results = dict(zip(graded, zip(outcomes, learned, strict=True), strict=True))
-        episodes = []
-        for index, (completion, text) in enumerate(zip(completions, texts, strict=True)):
-            outcome, total = results.get(index, (None, 0.0))
-            verified, correct, fault = 0.0, False, None
-            if isinstance(outcome, Failure):
-                fault = outcome.fault
-            elif outcome is not None:
-                correct = bool(outcome)
-                for weight, value in zip(weights, outcome, strict=True):
-                    total += weight * value
-                    correct = correct and (value >= 1 or weight < 0)
-                verified = settings.scale * total + settings.format_reward * formatted[index]
-            masked = "truncated" if settings.mask_truncated and completion.truncated else None
-            episodes.append(
-                Episode(completion, text, self._penalize(completion, verified), correct, verified, masked, fault)
-            )
-        return tuple(episodes)
+        total, fault = 0.0, None
+        parts: dict[str, float] = {}
+        solved: list[bool] = []
+        for name, verdict in verdicts:
+            if isinstance(verdict, Fault):
+                if settings.on_fault == "mask":
+                    return Episode(completion, text, 0.0, masked=NO_VERDICT, fault=verdict.kind)
+                return Episode(completion, text, self._penalize(completion, 0.0), masked=masked, fault=verdict.kind)
+            if isinstance(verdict, Exhausted):
+                fault, verdict = verdict.kind, Score(0.0)
+            assert isinstance(verdict, Score)
+            weight = self.registry.weight(name)
+            total += weight * verdict.value
+            _add_parts(parts, name, verdict)
+            if self.registry.get(name).decides_correct:
+                is_right = verdict.value >= 1 if verdict.correct is None else verdict.correct
+                solved.append(is_right or weight < 0)
+
+        verified = settings.scale * total
+        if settings.format_reward and answers.answer_element(text) is not None:
+            verified += settings.format_reward
+        correct = bool(solved) and all(solved)
+        return Episode(completion, text, self._penalize(completion, verified), correct, verified, masked, fault, parts)
 
     def _penalize(self, completion: Completion, reward: float) -> float:
         settings = self.settings
@@ -127,25 +154,9 @@ class Scorer:
             reward -= settings.overlong_penalty * min(1.0, max(0, excess) / settings.overlong_tokens)
         return reward
 
-    def _watch(self, prompt: Prompt, names: list[str], outcomes: list[Outcome], texts: list[str]) -> None:
-        """Tells a broken verifier from an unlucky sample."""
-        failures = [(item, text) for item, text in zip(outcomes, texts, strict=True) if isinstance(item, Failure)]
-        report = ""
-        for failure, text in failures:
-            report = (
-                f"The verifier '{failure.verifier or ', '.join(names)}' failed on row {prompt.id} of {prompt.source}, "
-                f"with ground truth {prompt.ground_truth!r:.200} and a completion that ends {text[-200:]!r}.\n"
-                f"{failure.detail.rstrip()}"
-            )
-            if failure.fatal:
-                raise RunError(report)
-            if (failure.fault, failure.verifier) not in self._reported:
-                self._reported.add((failure.fault, failure.verifier))
-                log.warning("%s\nThe sample gets no reward. Further such failures are only counted.", report)
-        raised = sum(failure.fault == "error" for failure, _ in failures)
-        if 2 * raised < len(outcomes) and len(failures) < len(outcomes):
-            self._failing_groups[prompt.verifiers] = 0
-        elif any(self.functions.get(name, name) not in BUILT_IN for name in names):
-            self._failing_groups[prompt.verifiers] += 1
-            if self._failing_groups[prompt.verifiers] >= MAX_FAILING_GROUPS:
-                raise RunError(f"A verifier keeps failing, on {MAX_FAILING_GROUPS} prompts in a row. {report}")
+
+def _add_parts(parts: dict[str, float], name: str, score: Score) -> None:
+    label = name.rpartition(":")[2]  # The command line may name a verifier by its whole path.
+    parts[label] = parts.get(label, 0.0) + score.value
+    for part, value in score.parts.items():
+        parts[f"{label}/{part}"] = parts.get(f"{label}/{part}", 0.0) + value

@@ -1,31 +1,38 @@
-"""The built-in verifiers, and finding a user's own by name."""
+"""Finding a verifier by the name that a row or a config gives."""
 
-import inspect
 import re
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
-from olmo_rl.data.imports import is_import_path, load_object
+from olmo_rl.data.imports import is_import_path
 from olmo_rl.errors import UsageError, suggest
-from olmo_rl.rewards.grading import exact, gsm8k, math, think_format
+from olmo_rl.rewards.built_in import BUILT_IN
 
 ENTRY_POINT_GROUP = "olmo_rl.verifiers"
-
-BUILT_IN: dict[str, Callable[..., Any]] = {"math": math, "gsm8k": gsm8k, "exact": exact, "format": think_format}
 
 
 def resolve(name: str, defined: Collection[str] = (), where: str = "") -> str:
     """The verifier that a row's name stands for: itself, or the one that begins it, as "math" does "math_aime_2025"."""
-    known = {*BUILT_IN, *defined}
+    known = [*defined, *BUILT_IN]
     if name.lower() in known:
         return name.lower()
-    starts = [option for option in known if re.fullmatch(re.escape(option) + r"[_/ -][^:]*", name.lower())]
-    if starts:
-        return max(starts, key=len)
+    # The longest wins, whatever separates its words, so that neither code_stdio_hard nor code-stdio becomes code.
+    words = _words(name)
+    beginnings = [option for option in known if words[: len(_words(option))] == _words(option)]
+    if beginnings and ":" not in name:
+        return max(beginnings, key=len)
     raise UsageError(
         f"{where and where + ': '}there is no verifier '{name}'. {suggest(name, known)} Set `verifier` (--verifier) to "
         "use another for all rows, or define this name under the reward's `verifiers` (--define NAME=file.py:function)."
     )
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[_/ -]", name.lower())
+
+
+def was_object(implementation: object) -> bool:
+    """Whether it is what a stored config has in place of a script's own function, a lambda, a closure or an object."""
+    return isinstance(implementation, str) and re.search(r"^__main__:|:[^/]*<[^/]*>", implementation) is not None
 
 
 def import_path(implementation: str) -> str:
@@ -41,20 +48,3 @@ def import_path(implementation: str) -> str:
             f"point in the group {ENTRY_POINT_GROUP}. {suggest(implementation, [*BUILT_IN, *installed])}"
         )
     return installed[implementation]
-
-
-def load(implementation: str) -> tuple[Callable[..., Any], set[str]]:
-    """A verifier, and which of the optional arguments it asks for. A class is instantiated with no arguments."""
-    function: Any = BUILT_IN.get(implementation) or load_object(import_path(implementation))
-    function = function() if inspect.isclass(function) else function
-    try:
-        signature = inspect.signature(function)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        extras = {name for name in ("truncated", "messages") if takes_any or name in signature.parameters}
-        signature.bind("", "", **dict.fromkeys(extras))
-    except TypeError as error:
-        raise UsageError(
-            f"The verifier {implementation} must take (completion, ground_truth) and, if it wants them, `truncated` "
-            f"and `messages`: {error}."
-        ) from None
-    return function, extras

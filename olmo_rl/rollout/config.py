@@ -1,9 +1,7 @@
 """What is sampled for each step, and how it is scored."""
 
-import asyncio
 import dataclasses
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,7 +98,7 @@ class RolloutConfig(EnvSettings, Config):
         """Everything that can be found wrong without a model."""
         self.validate()
         self.engine.check_installed()
-        self.rewards.check(dataset.verifier_rows)
+        self.rewards.check_dataset(dataset)
         Environments(self).check_rows(dataset.rows())
 
     def sampling(self, renderer: PromptRenderer, model_stops: tuple[int, ...]) -> Sampling:
@@ -109,27 +107,11 @@ class RolloutConfig(EnvSettings, Config):
         return Sampling(self.max_tokens, self.temperature, self.top_p, renderer.stop_tokens(model_stops), stop_strings)
 
     def reward_fingerprint(self) -> str:
-        return settings_fingerprint(self.rewards.replace(workers=None))
+        return settings_fingerprint(self.rewards.without_plumbing())
 
     def turn_fingerprint(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)}
         return settings_fingerprint(EnvSettings(**values))
-
-    def try_verifiers(self) -> None:
-        """Loads the user's verifiers in a worker process, where one that cannot load is found early."""
-        functions = {name: v for name, v in self.rewards.verifiers.items() if isinstance(v, str) or not v.model}
-
-        async def start_and_close() -> None:
-            scorer = self.rewards.replace(verifiers=functions).build(self.max_tokens)
-            try:
-                await scorer.start()
-            finally:
-                await scorer.close()
-
-        if functions:
-            # A thread of its own, because a notebook's thread already runs an event loop.
-            with ThreadPoolExecutor(1) as executor:
-                executor.submit(asyncio.run, start_and_close()).result()
 
     def fixed_settings(self, dataset: PromptDataset) -> dict[str, Any]:
         """What pending rollouts and the prompt cursor depend on, by config key."""

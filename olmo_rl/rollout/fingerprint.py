@@ -18,7 +18,19 @@ def settings_fingerprint(settings: Any) -> str:
     Values that are the default are left out, so a release that adds a setting changes no fingerprint.
     """
     described = _changed_values(map_paths(settings, _describe))
-    return hashlib.sha256(json.dumps(described, sort_keys=True, default=_changed_values).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]
+
+
+def _as_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("olmo_rl."):
+        return _changed_values(value)
+    # An object of the user's script, such as a closure. This hash covers its code and values, but no address.
+    from datasets.fingerprint import Hasher
+
+    try:
+        return Hasher.hash(value)
+    except Exception:  # Whoever copies it will say what is wrong.
+        return type(value).__qualname__
 
 
 def _changed_values(settings: Any) -> dict[str, Any]:

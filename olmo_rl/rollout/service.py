@@ -160,7 +160,8 @@ class RolloutService:
     ) -> tuple[EnginePool, Scorer, Environments]:
         folder = model_folder(model.source, weights=False)
         engines = self.config.engine.build(model.engine_config(), folder, max_length=max_length, learners=learners)
-        scorer = self.config.rewards.build(self.config.max_tokens)
+        dataset = self._dataset
+        scorer = self.config.rewards.build(self.config.max_tokens, tokenizer=dataset.tokenizer, names=dataset.verifiers)
         return engines, scorer, Environments(self.config)
 
     def _build_loop(self) -> BackgroundLoop:

@@ -1,5 +1,6 @@
 """How a config file names a class or a function, so that the name outlives a move of one of our modules."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,16 @@ def class_name(cls: type) -> str:
 
 
 def function_name(function: Any) -> str:
-    """A FUNCTION for a callable that a script put into a config. It has no address, so a resume sees no change."""
-    named = function if hasattr(function, "__qualname__") else type(function)
-    return f"{_file_loaded_by_path(named.__module__) or named.__module__}:{named.__qualname__}"
+    """A FUNCTION for a callable that a script put into a config. It has no address, so a resume sees no change.
+
+    What no import can give back has <angle brackets> in its name, as lambdas and closures do in Python's own.
+    """
+    if hasattr(function, "__qualname__") and not inspect.ismethod(function):
+        module, name = function.__module__, function.__qualname__
+    else:
+        cls = type(getattr(function, "__self__", function))
+        module, name = cls.__module__, f"<{cls.__qualname__} object>"
+    return f"{_file_loaded_by_path(module) or module}:{name}"
 
 
 def _file_loaded_by_path(module: str) -> str | None:

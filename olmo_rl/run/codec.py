@@ -17,6 +17,7 @@ from olmo_core.exceptions import OLMoConfigurationError
 
 from olmo_rl.errors import UsageError, suggest
 from olmo_rl.field_types import config_fields, describe, union_options
+from olmo_rl.rewards.protocol import Verifier
 from olmo_rl.run.class_names import class_name, find_class, function_name
 
 CLASS_KEY = "_CLASS_"
@@ -28,6 +29,8 @@ class Typed(str):
 
 def encode(value: Any, hint: Any = Any) -> Any:
     """JSON-safe data. A dataclass is named only where the hint does not tell its class."""
+    if callable(value) or isinstance(value, Verifier):
+        return function_name(value)
     if dataclasses.is_dataclass(value):
         cls = type(value)
         data = {name: encode(getattr(value, name), field_hint) for name, field_hint in config_fields(cls).items()}
@@ -41,8 +44,6 @@ def encode(value: Any, hint: Any = Any) -> Any:
         return [encode(item, inner[0]) for item in value]
     if isinstance(value, enum.Enum):
         return value.value
-    if callable(value):
-        return function_name(value)
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)
 
 

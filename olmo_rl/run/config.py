@@ -128,9 +128,8 @@ class RunConfig(BaseRunConfig):
         self.data_loader.check(dataset)
         eval_sets = self.eval.build(self.dataset, tokenizer)
         for prompts in eval_sets.values():
-            self.data_loader.rewards.check(prompts.verifier_rows)
+            self.data_loader.rewards.check_dataset(prompts)
         warn_of_overlap(dataset, eval_sets)
-        self.data_loader.try_verifiers()
         folder = RunFolder(self.trainer.save_folder)
         if steps := folder.checkpoint_steps():
             checkpoint = folder.checkpoint(steps[-1])

@@ -54,8 +54,31 @@ def test_a_row_cannot_name_code(score, tmp_path):
         ({"ground_truth": 1}, "line 1: no completion"),
         ({"completion": None, "ground_truth": 1}, "line 1: the completion must be text"),
         ({"completion": "a"}, "line 1: no ground truth"),
+        ({"completion": "a", "ground_truth": 1, "truncated": "maybe"}, "line 1: `truncated` must be true or false"),
+        ({"completion": "a", "ground_truth": "7", "verifier": "code"}, "line 1: the verifier 'code' cannot grade it"),
     ],
 )
 def test_a_broken_row_is_named(score, row, message):
     status, _, err = score([row])
     assert status == 2 and message in err
+
+
+def test_rows_are_read_as_training_reads_them(score):
+    constraint = "[{'instruction_id': ['punctuation:no_comma'], 'kwargs': [None]}]"
+    rows = [
+        {"completion": "It is 18", "ground_truth": "18", "dataset": "gsm8k", "note": float("nan")},
+        {"completion": "No commas", "ground_truth": [constraint], "dataset": ["ifeval"]},
+        {"completion": "def f(): return 1", "text": "Write f.", "test_list": ["assert f() == 1", "assert f() == 2"]},
+        *[{"completion": "Answer: 1", "ground_truth": "1", "truncated": word} for word in (1, "yes", "FALSE")],
+    ]
+    status, scored, err = score(rows, "--rewards.truncated_reward=-1", "--rewards.code.cpu_seconds=5")
+    assert status == 0 and [row["reward"] for row in scored] == [1, 1, 0.5, -1, -1, 1]
+    assert scored[0]["note"] is None and "verifier from 'dataset'" in err
+
+
+def test_no_verdict_and_parts_are_shown(score):
+    flags = ("--verifier", f"{MINE}:obey", "--verifier", "passthrough")
+    _, [scored, failed], _ = score([{"completion": "0.5", "masked": "no verdict"}, {"completion": "nothing"}], *flags)
+    assert scored == {"completion": "0.5", "correct": False, "reward": 0.5, "parts": {"obey": 0.5, "passthrough": 0}}
+    assert (failed["masked"], failed["fault"]) == ("no verdict", "error")
+    assert not score([{"completion": "Answer: 1", "ground_truth": "1"}], "--thinking")[1][0]["correct"]

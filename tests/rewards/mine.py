@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from olmo_rl import Fault, Score, Verifier
+
 
 def obey(completion, ground_truth):
     """Does what the completion says."""
@@ -52,3 +54,32 @@ def broken_comparison(completion, ground_truth):
 
     symbolic.same_formula = None
     return grading.math(completion, ground_truth)
+
+
+def countdown(completion, nums, target):
+    used = sorted(map(int, completion.split("+")))
+    return {"reward": used == sorted(nums) and sum(used) == target, "terms": len(used)}
+
+
+class Meeting(Verifier):
+    """Gives no verdict until as many samples as the ground truth says are under way at once."""
+
+    async def start(self):
+        self.present, self.full = 0, asyncio.Event()
+
+    async def verify(self, attempt):
+        self.present += 1
+        if self.present >= attempt.ground_truth:
+            self.full.set()
+        await self.full.wait()
+        return Fault("It is down.", "crash") if attempt.completion == "down" else Score(0.5, {"part": 2}, correct=True)
+
+
+async def obey_async(completion, ground_truth):
+    if completion == "wait":
+        await asyncio.sleep(600)
+    return obey(completion, ground_truth)
+
+
+def start_daemon(completion, ground_truth):
+    return subprocess.Popen(["sleep", "600"], start_new_session=True).pid

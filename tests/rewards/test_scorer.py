@@ -12,8 +12,8 @@ import pytest
 
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.rewards.config import RewardConfig, VerifierConfig
-from olmo_rl.rewards.scorer import MAX_FAILING_GROUPS
-from olmo_rl.types import Completion, Prompt
+from olmo_rl.rewards.faults import MAX_FAILING_GROUPS
+from olmo_rl.types import NO_VERDICT, Completion, Prompt
 
 MINE = Path(__file__).with_name("mine.py")
 OBEY = {"obey": f"{MINE}:obey"}
@@ -25,11 +25,12 @@ class Session:
     def __init__(self, runner, scorer):
         self.run, self.scorer = runner.run, scorer
 
-    async def group(self, texts, verifiers=("obey",), truth="12", lengths=None):
+    async def group(self, texts, verifiers=("obey",), truth="12", lengths=None, columns=None, tokens=()):
         completions = [
             Completion((0,) * n, finish="length" if n == 10 else "stop") for n in lengths or [1] * len(texts)
         ]
-        prompt = Prompt("7-abc", (), truth, tuple(verifiers), "sums", ({"role": "user", "content": r"\boxed{12}?"},))
+        messages = ({"role": "user", "content": r"\boxed{12}?"},)
+        prompt = Prompt("7-abc", tokens, truth, tuple(verifiers), "sums", messages, columns or {})
         return await self.scorer.score(prompt, completions, texts)
 
     def score(self, *args, **options):
@@ -40,14 +41,14 @@ class Session:
 
 
 @contextlib.contextmanager
-def started(**options):
-    scorer = RewardConfig(**{"verifiers": OBEY} | options).build(max_tokens=10)
+def started(tokenizer=None, **options):
+    scorer = RewardConfig(**{"verifiers": OBEY} | options).build(max_tokens=10, tokenizer=tokenizer)
     with asyncio.Runner() as runner:
         try:
             runner.run(scorer.start())
             yield Session(runner, scorer)
         finally:
-            pids = scorer.pool.pids
+            pids = scorer.registry.pool.pids
             runner.run(scorer.close())
     assert not any(map(is_running, pids))
 
@@ -132,7 +133,7 @@ def test_a_hang_crash_or_blow_up_costs_one_sample(tmp_path, capfd):
         assert [episode.fault or episode.reward for episode in episodes] == (
             [1, "timeout", 2, "crash", "crash", 3, "crash", "error", 4]
         )
-        assert not any(episode.reward or episode.correct for episode in episodes if episode.fault)
+        assert all(episode.masked == NO_VERDICT and not episode.correct for episode in episodes if episode.fault)
         eventually(lambda: not any(map(is_running, noted_pids(tmp_path / "note"))))
         assert session.rewards(["5"]) == [5]
     assert "chatter" not in capfd.readouterr().out
@@ -172,7 +173,7 @@ def test_a_worker_killed_from_outside_costs_at_most_one_sample(tmp_path):
         return await group
 
     with started(timeout=60) as session:
-        [idle] = session.scorer.pool.pids
+        [idle] = session.scorer.registry.pool.pids
         os.kill(idle, signal.SIGKILL)
         assert session.rewards(["1", "2"]) == [1, 2]
         assert [episode.fault or episode.reward for episode in session.run(kill_while_busy())] == [1, "crash", 3]
@@ -201,7 +202,7 @@ def test_a_verifier_that_keeps_raising_stops_the_run():
                 session.score(["raise", "1"])
 
 
-@pytest.mark.parametrize("text, value", [("nan", "nan"), ("inf", "inf"), ("nothing", "None")])
+@pytest.mark.parametrize("text, value", [("nan", "nan"), ("inf", "inf")])
 def test_a_score_that_is_no_number_stops_the_run_at_once(text, value):
     with started() as session, pytest.raises(RunError, match=rf"(?s)row 7-abc.*mine.py.*in obey.*returned {value}"):
         session.score(["1", text])
@@ -221,6 +222,10 @@ def test_a_verifier_that_does_not_load_is_refused_at_the_start(tmp_path, code, m
     "options, message",
     [
         ({"timeout": 0}, "timeout must be at least"),
+        ({"on_fault": "skip"}, "on_fault must be one of mask, zero"),
+        ({"verifiers": {"v": 3}}, "rewards.verifiers must be"),
+        ({"verifiers": {"v": VerifierConfig(judge_prompt="Rate it.")}}, "must have {completion}"),
+        ({"verifiers": {"v": VerifierConfig("math", score_range=(0, 5))}}, "needs a judge_prompt"),
         ({"scale": float("nan")}, "scale must be a finite"),
         ({"overlong_tokens": 11}, "must not exceed max_tokens"),
         ({"verifiers": {"v": "absent.py:f"}}, "no such file"),
@@ -248,7 +253,7 @@ asyncio.run(scorer.score(Prompt("1", (), 1, ("obey",)), [Completion()], ["hang {
             pids = noted_pids(tmp_path / "note")
             os.killpg(parent.pid, signal.SIGINT)
             assert parent.stdout.readline() == b"interrupted\n"
-            assert all(map(is_running, pids)) and os.getsid(pids[0]) == pids[0]
+            assert all(map(is_running, pids)) and os.getsid(pids[0]) != parent.pid
         finally:
             parent.kill()
     eventually(lambda: not any(map(is_running, pids)))

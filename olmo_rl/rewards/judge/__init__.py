@@ -1,0 +1,1 @@
+"""A model as a verifier, behind an OpenAI-compatible endpoint."""
