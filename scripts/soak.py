@@ -1,195 +1,243 @@
-"""Trains the tiny recipe on two learners and two Ray engines while killing, stopping and slowing its processes.
+"""Trains the tiny recipe on two learners while killing, stopping and slowing its processes and damaging its files.
 
 First come the faults, a few steps apart. Then the run goes on undisturbed, so that a leak would show. It fails on a
-hang, a step recorded twice or not at all, an unclean audit, a process left behind, or memory that grows.
+hang, a step recorded twice or not at all, a deleted record, an unclean audit, a process left behind, a stop that did
+not save, or memory that grows.
 """
 
 import argparse
-import contextlib
+import enum
+import hashlib
 import json
 import os
 import random
+import shlex
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 import psutil
+from soak_attempts import MAX_CHECKPOINTS, Attempt, ForkedAttempt, TorchrunAttempt, is_running, wait_for
 
 from olmo_rl.store.audit import audit
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 
-FAULTS = ("kill an engine", "kill a verifier", "slow a rank", "kill a learner", "SIGTERM")
-PATIENCE_SECONDS = 180
 MAX_GROWTH = 0.03
-SETTINGS = [
-    "--save-every=3",
-    "--max-staleness=2",
-    "--train_module.optim.lr=1e-4",  # The task must not get solved.
-    "--data_loader.engine.ray=true",
-    "--data_loader.engine.count=2",
-    "--data_loader.engine.max_restarts=1000",
-]
+ENDLESS = 10**6
 
 
-def wait_for(condition: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise SystemExit(f"Hang: waited {PATIENCE_SECONDS} s for {what}.")
-        time.sleep(0.05)
+class Fault(enum.StrEnum):
+    KILL_ENGINE = "kill an engine"
+    KILL_TORCHRUN = "kill torchrun"
+    KILL_VERIFIER = "kill a verifier"
+    STOP_VERIFIER = "stop a verifier"
+    SLOW_RANK = "slow a rank"
+    SIGHUP = "SIGHUP"
+    DAMAGE = "damage a checkpoint"
+    KILL_LEARNER = "kill a learner"
+    SIGTERM = "SIGTERM"
+    FREEZE_LOADING = "freeze a rank while it loads"
 
 
-def is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+IN_A_HUNDRED = {
+    Fault.KILL_ENGINE: 6,
+    Fault.KILL_TORCHRUN: 3,
+    Fault.KILL_VERIFIER: 23,
+    Fault.STOP_VERIFIER: 15,
+    Fault.SLOW_RANK: 22,
+    Fault.SIGHUP: 7,
+    Fault.DAMAGE: 7,
+    Fault.KILL_LEARNER: 8,
+    Fault.SIGTERM: 7,
+    Fault.FREEZE_LOADING: 2,
+}
+"""How often each is planned. Those that cost a slow start, or the watchdog's 35 s, are the rarer."""
+ENDINGS = (Fault.KILL_TORCHRUN, Fault.SIGHUP, Fault.KILL_LEARNER, Fault.SIGTERM, Fault.FREEZE_LOADING)
 
 
-class Attempt:
-    """One start of the same torchrun command."""
+def plan_attempts(faults: int, rng: random.Random) -> list[list[Fault]]:
+    """Each attempt's faults, of which the last ends it. A short soak has each kind once, as far as it goes."""
+    deck = []
+    for round_number in range(max(IN_A_HUNDRED.values())):
+        deck += [fault for fault, count in IN_A_HUNDRED.items() if count > round_number]
+    drawn = [deck[index % len(deck)] for index in range(faults)]
+    attempts = [[fault] for fault in drawn if fault in ENDINGS]
+    rng.shuffle(attempts)
+    training = [attempt for attempt in attempts if attempt != [Fault.FREEZE_LOADING]]
+    under_torchrun = [attempt for attempt in attempts if attempt == [Fault.KILL_TORCHRUN]]
+    for fault in drawn:
+        if fault not in ENDINGS:
+            rng.choice(under_torchrun if fault is Fault.KILL_ENGINE else training).insert(0, fault)
+    return attempts
 
-    def __init__(self, folder: RunFolder, steps: int) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
-        command += ["-m", "olmo_rl", "train", "tiny", f"--save-folder={folder.path}", f"--steps={steps}", *SETTINGS]
-        self._folder, self._started = folder, time.time()
-        self._seen: set[psutil.Process] = set()
-        with folder.path.with_suffix(".log").open("a") as log:
-            self.launcher = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
 
-    def step(self) -> int:
-        """The last step that this attempt took, or 0."""
-        steps = self._folder.rollout_steps()
-        with contextlib.suppress(FileNotFoundError):
-            if steps and self._folder.rollouts(steps[-1]).stat().st_mtime > self._started:
-                return steps[-1]
-        return 0
+class Soak:
+    def __init__(self, folder: RunFolder, seed: int) -> None:
+        self.folder = folder
+        self.rng = random.Random(seed)
+        self.struck: Counter[str] = Counter()
+        self.problems: list[str] = []
+        self.slowest_exit = 0.0
+        self._records: set[bytes] = set()
 
-    def advance(self, steps: int) -> None:
-        goal = self.step() + steps
-        wait_for(lambda: self.step() >= goal or self.launcher.poll() is not None, "a step")
-        if self.launcher.poll() is not None:
-            raise SystemExit(f"The run ended by itself, with status {self.launcher.returncode}.")
+    def run_attempt(self, faults: list[Fault]) -> None:
+        start = TorchrunAttempt if faults[-1] is Fault.KILL_TORCHRUN else ForkedAttempt
+        attempt = start(self.folder, ENDLESS)
+        damages = faults.count(Fault.DAMAGE)
+        try:
+            for fault in faults:
+                if fault is not Fault.DAMAGE:
+                    self._strike(attempt, fault, checkpoints_needed=damages + 1 if damages else 0)
+            self.slowest_exit = max(self.slowest_exit, attempt.wait_for_exit())
+        finally:
+            attempt.kill()
+        is_orderly = faults[-1] in (Fault.SIGTERM, Fault.SIGHUP, Fault.KILL_TORCHRUN)
+        if is_orderly and self.folder.checkpoint_steps()[-1:] != [attempt.step()]:
+            self.problems.append(f"step {attempt.step()} was not saved after: {faults[-1]}")
+        self._note_records()
+        for _ in range(damages):
+            self._damage_the_last_checkpoint()
 
-    def processes(self, mark: str = "") -> list[psutil.Process]:
-        found = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in self.launcher.children(recursive=True):
-                self._seen.add(process)
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    found += [process] if mark in " ".join(process.cmdline()) else []
-        return found
+    def _strike(self, attempt: Attempt, fault: Fault, checkpoints_needed: int) -> None:
+        if fault is not Fault.FREEZE_LOADING:
+            attempt.advance(self.rng.randint(1, 4))
+            while len(self.folder.checkpoint_steps()) < min(checkpoints_needed, MAX_CHECKPOINTS):
+                attempt.advance(2)
+            time.sleep(self.rng.uniform(0, 0.3))
+        self._count(fault, attempt.step())
+        attempt.processes()  # Notes them all, before any becomes an orphan.
+        learner = self.rng.choice(attempt.learners)
+        if fault is Fault.KILL_ENGINE:
+            self._pick(attempt, "olmo_rl.engines.remote.host").kill()
+        elif fault is Fault.KILL_VERIFIER:
+            self._pick(attempt, "olmo_rl.rewards.worker").kill()
+        elif fault is Fault.STOP_VERIFIER:
+            self._pick(attempt, "olmo_rl.rewards.worker").suspend()
+        elif fault is Fault.SLOW_RANK:
+            learner.suspend()
+            time.sleep(self.rng.uniform(0.5, 3))
+            learner.resume()
+        elif fault is Fault.KILL_LEARNER:
+            learner.kill()
+        elif fault is Fault.KILL_TORCHRUN:
+            assert isinstance(attempt, TorchrunAttempt)
+            attempt.torchrun.kill()
+        elif fault is Fault.FREEZE_LOADING:
+            self._freeze_while_loading(attempt, learner)
+        else:
+            learner.send_signal(signal.Signals[fault.name])
 
-    def pick(self, mark: str, rng: random.Random) -> psutil.Process:
+    def _count(self, fault: Fault, step: int) -> None:
+        self.struck[fault] += 1
+        print(f"fault {self.struck.total()}, at step {step}: {fault}", file=sys.stderr, flush=True)
+
+    def _pick(self, attempt: Attempt, module: str) -> psutil.Process:
         found: list[psutil.Process] = []
-        wait_for(lambda: found.extend(self.processes(mark)) or found, f"a process of {mark}")
-        return rng.choice(found)
+        wait_for(lambda: found.extend(attempt.processes(module)) or found, f"a process of {module}")
+        return self.rng.choice(found)
 
-    def megabytes(self) -> float:
-        total = 0
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total / 2**20
+    def _freeze_while_loading(self, attempt: Attempt, learner: psutil.Process) -> None:
+        log = str(self.folder.log.resolve())
+        wait_for(lambda: log in [file.path for file in learner.open_files()], "a rank to begin loading")
+        learner.suspend()
+        others = [other for other in attempt.learners if other != learner]
+        wait_for(lambda: not any(map(is_running, others)), "the other ranks to give up")
+        learner.kill()  # As torchrun would, now that one has exited.
+        if "died or froze" not in attempt.output():
+            self.problems.append("a frozen rank was not named")
 
-    def wait_for_exit(self) -> float:
-        started = time.monotonic()
-        wait_for(lambda: self.launcher.poll() is not None, "the run to end")
-        seconds = time.monotonic() - started
-        wait_for(lambda: not any(map(is_running, self._seen)), "its processes to end")
-        return seconds
+    def _damage_the_last_checkpoint(self) -> None:
+        """The run must refuse it. The soak then does as the message says."""
+        step = self.folder.checkpoint_steps()[-1]
+        self._count(Fault.DAMAGE, step)
+        file = self.rng.choice(sorted(self.folder.checkpoint(step).glob("*/*")))
+        content = bytearray(file.read_bytes())
+        place = self.rng.randrange(len(content))
+        if self.rng.random() < 0.5:
+            content[place] ^= 0xFF
+        else:
+            del content[place:]
+        file.write_bytes(content)
 
-    def kill(self) -> None:
-        for process in [*self.processes(), self.launcher]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-def strike(attempt: Attempt, fault: str, rng: random.Random) -> bool:
-    """Whether the fault ends the attempt."""
-    marks = {"kill an engine": "engines.remote.host", "kill a verifier": "rewards.worker"}
-    victim = attempt.pick(marks.get(fault, "olmo_rl train"), rng)
-    if fault == "SIGTERM":
-        rng.choice([victim, attempt.launcher]).terminate()
-    elif fault == "slow a rank":
-        victim.suspend()
-        time.sleep(rng.uniform(0.5, 3))
-        victim.resume()
-    else:
-        victim.send_signal(signal.SIGKILL)
-    return fault in ("SIGTERM", "kill a learner")
-
-
-def soak(folder: RunFolder, faults: int, calm_steps: int, seed: int) -> dict[str, object]:
-    rng, started = random.Random(seed), time.monotonic()
-    plan = [FAULTS[index % len(FAULTS)] for index in range(faults)]
-    rng.shuffle(plan)
-    exit_seconds, memory = [0.0], []
-    attempt = None
-    try:
-        for fault in plan:
-            attempt = attempt or Attempt(folder, steps=10**6)
-            attempt.advance(rng.randint(2, 9))
-            time.sleep(rng.uniform(0, 0.3))
-            print(f"step {attempt.step()}: {fault}", file=sys.stderr, flush=True)
-            if strike(attempt, fault, rng):
-                exit_seconds.append(attempt.wait_for_exit())
-                attempt = None
-        if attempt is not None:
-            attempt.advance(2)
-            attempt.launcher.terminate()
+        attempt = ForkedAttempt(self.folder, ENDLESS)
+        try:
             attempt.wait_for_exit()
-        steps = max(folder.rollout_steps()) + calm_steps
-        attempt = Attempt(folder, steps)
-        while attempt.launcher.poll() is None and (step := attempt.step()) < steps - 1:
-            wait_for(lambda: attempt.step() > step or attempt.launcher.poll() is not None, "a step")
-            memory.append(attempt.megabytes())
-        attempt.wait_for_exit()
-    finally:
-        if attempt is not None:
+        finally:
+            attempt.kill()
+        _, offered, command = attempt.output().rpartition("goes on from that after: ")
+        if attempt.statuses() != [2, 2] or not offered:
+            raise SystemExit(f"{file} was damaged, and the run did not offer an earlier checkpoint.")
+        _, source, target = shlex.split(command)
+        os.rename(source, tempfile.mkdtemp(prefix=f"{Path(target).name}-", dir=self.folder.path))
+
+    def _note_records(self) -> None:
+        self._records |= self._stored_records("")
+
+    def _stored_records(self, below: str) -> set[bytes]:
+        digests = set()
+        for pattern in ("rollouts/step*.parquet", "witness/step*.json", "hf/step??????/*.safetensors"):
+            for file in self.folder.path.glob(below + pattern):
+                digests.add(hashlib.sha256(file.name.encode() + file.read_bytes()).digest())
+        return digests
+
+    def run_undisturbed(self, calm_steps: int) -> dict[str, int]:
+        """Ends the run, checks its folder, and returns the memory of all its processes, early and late."""
+        steps = max(self.folder.rollout_steps(), default=0) + calm_steps
+        attempt, memory = TorchrunAttempt(self.folder, steps), []
+        try:
+            while not attempt.has_ended() and (step := attempt.step()) < steps - 1:
+                wait_for(lambda: attempt.step() > step or attempt.has_ended(), "a step")
+                memory.append(attempt.megabytes())
+            attempt.wait_for_exit()
+        finally:
             attempt.kill()
 
-    verdict, quarter = audit(folder), max(1, len(memory) // 4)
-    early, late = median(memory[quarter : 2 * quarter]), median(memory[-quarter:])
-    checks = {
-        "the last attempt failed": attempt.launcher.returncode != 0,
-        "metrics.jsonl lacks or repeats a step": [r["step"] for r in read_metrics(folder.metrics)]
-        != list(range(1, steps + 1)),
-        "memory grew": late > early * (1 + MAX_GROWTH),
-    }
-    return {
-        "steps": steps,
-        "faults": Counter(plan),
-        "slowest_exit_seconds": round(max(exit_seconds), 1),
-        "megabytes": {"second_quarter": round(early), "last_quarter": round(late)},
-        "audit": verdict.summary(),
-        "minutes": round((time.monotonic() - started) / 60, 1),
-        "problems": verdict.problems + [problem for problem, found in checks.items() if found],
-    }
+        quarter = max(1, len(memory) // 4)
+        early, late = median(memory[quarter : 2 * quarter] or memory), median(memory[-quarter:])
+        lost = self._records - self._stored_records("") - self._stored_records("earlier-*/")
+        recorded_steps = [row["step"] for row in read_metrics(self.folder.metrics)]
+        checks = {
+            "the last attempt failed": attempt.statuses() != [0],
+            "metrics.jsonl lacks or repeats a step": recorded_steps != list(range(1, steps + 1)),
+            f"{len(lost)} records were deleted": bool(lost),
+            "memory grew": late > early * (1 + MAX_GROWTH),
+        }
+        self.problems += [problem for problem, found in checks.items() if found]
+        return {"second_quarter": round(early), "last_quarter": round(late)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=200, help="at least 2")
     parser.add_argument("--calm-steps", type=int, default=300, help="undisturbed steps at the end")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save-folder", type=Path, help="a new folder; by default a temporary one")
     args = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     folder = RunFolder(args.save_folder or Path(tempfile.mkdtemp(prefix="soak-"), "run"))
     folder.path.mkdir(parents=True)
     print(f"The run prints to {folder.path.with_suffix('.log')}", file=sys.stderr)
-    result = soak(folder, args.faults, args.calm_steps, args.seed)
+
+    started, soak = time.monotonic(), Soak(folder, args.seed)
+    for faults in plan_attempts(args.faults, soak.rng):
+        soak.run_attempt(faults)
+    megabytes = soak.run_undisturbed(args.calm_steps)
+    verdict = audit(folder)
+    result = {
+        "steps": verdict.steps,
+        "faults": soak.struck,
+        "slowest_exit_seconds": round(soak.slowest_exit, 1),
+        "megabytes": megabytes,
+        "audit": verdict.summary(),
+        "minutes": round((time.monotonic() - started) / 60, 1),
+        "problems": verdict.problems + soak.problems,
+    }
     print(json.dumps(result, indent=2))
     sys.exit(bool(result["problems"]))
 
