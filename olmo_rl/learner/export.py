@@ -2,33 +2,31 @@
 
 import functools
 import json
-import warnings
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from olmo_core.distributed.checkpoint import RemoteFileSystemReader, get_checkpoint_metadata
 from olmo_core.distributed.utils import barrier, get_rank
 from safetensors.torch import save_file
 
-from olmo_rl.chat.renderer import PromptRenderer
-from olmo_rl.chat.standalone import standalone_template
 from olmo_rl.errors import UsageError
-from olmo_rl.learner.origin import Origin, check_base
+from olmo_rl.learner.origin import check_base, origin_of
 from olmo_rl.learner.weights import MergedWeights
 from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.chat_files import ChatFiles, chat_files, save_chat_files
+from olmo_rl.nn.checkpoint_weights import StoredTensors
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.nn.export import ChatFiles, save_chat_files, save_hf_folder, whole_folder
-from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_commit, model_folder, stop_tokens
+from olmo_rl.nn.export import save_hf_folder, whole_folder
+from olmo_rl.nn.folder import POINTER_FILE
+from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_commit, model_folder
 from olmo_rl.nn.transformer import build_transformer
 from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.store.integrity import require_whole
 from olmo_rl.store.prompting import read_prompting
 
-# torch's checkpointer warns on every save and load by one process, which is the normal case here.
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+log = logging.getLogger(__name__)
 
 TEMPLATE_FILE = "chat_template.jinja"
 """In a reward model's checkpoint: how its pairs were rendered, and so how its users must render."""
@@ -52,16 +50,14 @@ def export_checkpoint(
     skeleton = dict(build_transformer(hf_config, model.lora, scalar_head=_SCORE in saved).named_parameters())
     if saved != {name: tuple(parameter.shape) for name, parameter in skeleton.items() if parameter.requires_grad}:
         raise UsageError(f"{checkpoint} was not saved from the model '{model.source}' with these LoRA settings.")
-    check_base(checkpoint, Origin.of(model))
-    reader = RemoteFileSystemReader(checkpoint / "model_and_optim")
+    check_base(checkpoint, origin_of(model))
+    stored = StoredTensors(checkpoint / "model_and_optim")
     base = functools.cache(lambda: FolderWeights(model_folder(model.source)))
 
     def read(name: str) -> torch.Tensor:
         if name not in saved:
             return base().read(hf_name(name, hf_config)).float()
-        state = {f"model.{name}": torch.empty(saved[name])}
-        dcp.load(state, storage_reader=reader, no_dist=True)
-        return state[f"model.{name}"]
+        return stored.read(name)
 
     template = None
     if (checkpoint / TEMPLATE_FILE).is_file():
@@ -87,12 +83,13 @@ def export_model(
 
     `prompting` is a dataset's. A `chat_template` takes its place, and is written letter for letter.
     """
-    if out.is_file() or out.resolve() == model_folder(model.source, weights=False).resolve():
+    start = model_folder(model.source, weights=False)
+    if out.is_file() or out.resolve() in (start.resolve(), Path(model.name).expanduser().resolve()):
         raise UsageError(f"Cannot export to {out}: it is a file, or the model that training started from.")
     if _SCORE in parameters:
         hf_config, chat = classifier_config(model), ChatFiles(chat_template)
     else:
-        hf_config, chat = model.engine_config(), _chat_files(model, chat_template, prompting)
+        hf_config, chat = model.engine_config(), chat_files(start, prompting, chat_template)
 
     def as_trained(name: str) -> torch.Tensor:
         # Master weights also hold updates too small for bfloat16. No forward pass has seen those, and they do harm.
@@ -104,31 +101,12 @@ def export_model(
         return
     trained = {hf_name(name, hf_config): read(name).cpu() for name, value in parameters.items() if value.requires_grad}
     if get_rank() == 0:
+        if (start / POINTER_FILE).is_file():
+            log.warning(f"PEFT cannot load the base of this adapter, {model.name}. Export that too, or use --merge.")
         with whole_folder(out) as draft:
             _write_adapter(model, trained, draft)
-            save_chat_files(model.source, draft, chat)
+            save_chat_files(start, draft, chat)
     barrier()
-
-
-def _chat_files(model: ModelConfig, chat_template: str | None, prompting: Mapping[str, Any] | None) -> ChatFiles:
-    if chat_template is not None:
-        renderer = PromptRenderer(load_tokenizer(model.source), chat_template)
-        return ChatFiles(chat_template, renderer.stop_tokens(stop_tokens(model.source)))
-    if prompting is None:
-        return ChatFiles()
-    renderer = PromptRenderer(
-        load_tokenizer(model.source),
-        prompting.get("chat_template"),
-        variables=prompting.get("template_variables"),
-        date=prompting.get("date"),
-        add_bos=prompting.get("add_bos"),
-    )
-    return ChatFiles(
-        standalone_template(renderer, prompting.get("system_prompt")),
-        renderer.stop_tokens(stop_tokens(model.source)),
-        # The template and its variables are now the tokenizer's, where a user may go on to edit them.
-        {key: prompting.get(key) for key in ("system_prompt", "add_bos", "date")},
-    )
 
 
 def check_saved_shapes(folder: Path, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -140,8 +118,7 @@ def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """The trained parameters in a checkpoint."""
     if not (folder / "model_and_optim" / ".metadata").is_file():
         raise UsageError(f"{folder} is not a whole checkpoint: it has no model_and_optim/.metadata.")
-    entries: dict[str, Any] = get_checkpoint_metadata(folder / "model_and_optim").state_dict_metadata
-    return {key.removeprefix("model."): tuple(entry.size) for key, entry in entries.items() if key.startswith("model.")}
+    return StoredTensors(folder / "model_and_optim").shapes
 
 
 def classifier_config(model: ModelConfig) -> Any:

@@ -1,59 +1,33 @@
 """The model that training started from, as a checkpoint records it: found from any directory, and known by content."""
 
-import dataclasses
-import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.fingerprint import settings_fingerprint, weights_fingerprint
-from olmo_rl.nn.hub import model_commit, model_folder
-from olmo_rl.store.files import read_json, write_atomically
-from olmo_rl.store.formats import Format
+from olmo_rl.nn.hub import checkpoint_at, model_commit, model_folder
+from olmo_rl.nn.tiny import TINY_MODELS
+from olmo_rl.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
-FORMAT: Format[dict[str, Any]] = Format()
-_NAME = "origin.json"
 
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    name: str
-    """As `model.name`, but a folder's path is absolute."""
-    commit: str | None
-    settings: str
-    """The fingerprint of its config and tokenizer, which an export copies."""
-    weights: str | None
-    """The fingerprint of its weights, if the checkpoint holds only adapters and so depends on them."""
-
-    @classmethod
-    def of(cls, model: ModelConfig) -> "Origin":
-        """Call it as the model loads: by the time of a save, its name may stand for other files."""
-        typed = Path(model.name).expanduser().resolve()
-        is_folder = typed == model_folder(model.source, weights=False).resolve()
-        return cls(
-            name=str(typed) if is_folder else model.name,
-            commit=model_commit(model.source),
-            settings=settings_fingerprint(model.source),
-            weights=None if model.lora is None else weights_fingerprint(model.source),
-        )
-
-    @classmethod
-    def read(cls, checkpoint: Path) -> "Origin | None":
-        """Release 0.1.0 recorded none."""
-        file = checkpoint / _NAME
-        if not file.is_file():
-            return None
-        record = read_json(file)
-        return cls(**FORMAT.upgrade(file, record.pop("format", None), record))
-
-    def write(self, checkpoint: Path) -> None:
-        record = {"format": FORMAT.version, **dataclasses.asdict(self)}
-        write_atomically(checkpoint / _NAME, json.dumps(record).encode())
+def origin_of(model: ModelConfig) -> Origin:
+    """Call it as the model loads: by the time of a save, its name may stand for other files."""
+    name, typed = model.name, Path(model.name).expanduser().resolve()
+    folder = model_folder(model.source, weights=False)
+    if typed == folder.resolve():
+        name = str(typed)
+    elif name.lower() not in ("tiny", *TINY_MODELS) and (checkpoint := checkpoint_at(name)):
+        name = str(checkpoint)  # A run's last checkpoint may be another one later.
+    return Origin(
+        name=name,
+        commit=model_commit(model.source),
+        settings=settings_fingerprint(model.source),
+        weights=None if model.lora is None else weights_fingerprint(model.source),
+    )
 
 
 def locate_base(checkpoint: Path, model: ModelConfig) -> ModelConfig:

@@ -26,11 +26,11 @@ class Sampler:
     def __init__(self, learner: Learner, *, seed: int = 0, max_sequences: int = 256, cache_tokens: int | None = None):
         model = learner.model_config
         self._learner, self._random = learner, np.random.default_rng(seed)
-        self._stop_tokens = stop_tokens(model.name)
+        self._stop_tokens = stop_tokens(model.source)
         self._version: int | None = None
         self._engine = engine = TorchEngine(
             model.engine_config(),
-            model_folder(model.name, weights=False),
+            model_folder(model.source, weights=False),
             dtype=learner.policy.dtype,
             device=learner.device,
             max_sequences=max_sequences,

@@ -1,6 +1,8 @@
 """Which model to train, and whether through adapters."""
 
+import json
 import math
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +10,8 @@ from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
 from olmo_rl.field_types import check_field_types
-from olmo_rl.nn.hub import hub_name, load_hf_config
+from olmo_rl.nn.hub import RANDOM_WEIGHTS, hub_name, load_hf_config, model_source
 from olmo_rl.nn.tiny import TINY_MODELS
-from olmo_rl.store.hub import split_revision
 from olmo_rl.store.path_fields import PathKind, holds
 
 
@@ -40,10 +41,16 @@ class LoraConfig(Config):
 
 @dataclass
 class ModelConfig(Config):
-    """A Hugging Face model, loaded into OLMo-core's `Transformer`."""
+    """A Hugging Face model or an OLMo-core checkpoint, loaded into OLMo-core's `Transformer`.
+
+    ModelConfig("Qwen/Qwen3-4B", lora=LoraConfig(rank=16))
+    ModelConfig("pretrain/step10000")
+    ModelConfig(TransformerConfig.olmo2_30M(vocab_size=100352), tokenizer="allenai/dolma2-tokenizer")
+    """
 
     name: str = field(metadata=holds(PathKind.MODEL, builtin=("tiny", *TINY_MODELS)))
-    """A hub name, a folder, an OLMo-core preset such as `qwen3_4B`, or a built-in random model such as `tiny`."""
+    """A hub name, a model folder, a checkpoint, a run, an OLMo-core preset such as `qwen3_4B`, or a built-in random
+    model such as `tiny`. From Python, a `TransformerConfig` stands for that model with fresh weights."""
     lora: LoraConfig | None = None
     """Train adapters instead of the whole model."""
     revision: str | None = None
@@ -51,12 +58,26 @@ class ModelConfig(Config):
     float32_head: bool = False
     """The learner and the engines leave logits in float32, which narrows the gap between their log-probs."""
 
+    transformer: dict[str, Any] | None = None
+    """The `TransformerConfig` of an OLMo-core checkpoint, in place of that in its `config.json`."""
+    tokenizer: str | None = field(default=None, metadata=holds(PathKind.FILE, builtin=("tiny",)))
+    """The tokenizer of an OLMo-core checkpoint or a `TransformerConfig`: a hub name or a folder. By default, the
+    checkpoint's own."""
+
+    def __post_init__(self) -> None:
+        if _is_transformer_config(self.name):
+            self.name, self.transformer = RANDOM_WEIGHTS, self.name  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "transformer" and _is_transformer_config(value):
+            # As data, it is stored like any other setting. `as_config_dict` would drop each None.
+            value = json.loads(json.dumps(value.as_dict(include_class_name=True, json_safe=True)))
+        super().__setattr__(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
     @property
     def source(self) -> str:
-        """The name with its revision, as `load_tokenizer` and the other loaders take it."""
-        if self.revision is None:
-            return self.name
-        return f"{split_revision(self.name)[0]}@{self.revision}"
+        """One name for the model, as `load_tokenizer` and the other loaders take it."""
+        return model_source(self.name, self.revision, self.transformer, self.tokenizer)
 
     def validate(self) -> None:
         check_field_types(self, "model")
@@ -64,6 +85,8 @@ class ModelConfig(Config):
             raise UsageError("model.name is empty: give a hub name, a folder, or 'tiny'.")
         if self.revision is not None and not (self.revision.strip() and hub_name(self.name)):
             raise UsageError(f"model.revision is '{self.revision}', but only a hub model has one. Remove it.")
+        if hub_name(self.name) and (self.transformer is not None or self.tokenizer is not None):
+            raise UsageError("model.transformer and model.tokenizer are for an OLMo-core checkpoint. Remove them.")
         if self.lora is not None:
             self.lora.validate()
 
@@ -75,3 +98,12 @@ class ModelConfig(Config):
         if self.float32_head:
             hf_config.head_dtype = "float32"  # vLLM's own field, which the embedded engine reads too.
         return hf_config
+
+
+def as_model_config(model: Any) -> Any:
+    """Lets a `TransformerConfig` stand wherever a `ModelConfig` does."""
+    return ModelConfig(model) if _is_transformer_config(model) else model
+
+
+def _is_transformer_config(value: Any) -> bool:
+    return isinstance(value, Config) and hasattr(value, "resolved_block_configs")

@@ -3,21 +3,22 @@
 Saving the config and the tokenizer anew would put them in transformers 5's layout, which version 4 misreads.
 """
 
-import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from olmo_core.distributed.utils import barrier, get_rank
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from olmo_rl.nn.hub import load_hf_config, load_tokenizer, model_folder
+from olmo_rl.nn.chat_files import ChatFiles, save_chat_files
+from olmo_rl.nn.folder import write_fields
+from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.store.files import read_json, write_error
-from olmo_rl.store.prompting import PROMPTING_FILE, write_prompting
+from olmo_rl.store.prompting import PROMPTING_FILE
 from olmo_rl.types import Weights
 
 SHARD_BYTES = 2 * 1024**3
@@ -28,19 +29,6 @@ _REPLACED = (
     *("model*.safetensors*", "adapter_model.safetensors"),
     *("chat_template.jinja", "generation_config.json", PROMPTING_FILE),
 )
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-)
-
-
-class ChatFiles(NamedTuple):
-    """How an export is to be prompted. What is None stays as in the starting folder."""
-
-    template: str | None = None
-    stop_tokens: Sequence[int] | None = None
-    prompting: Mapping[str, Any] | None = None
-    """The run's own settings, for `olmo-rl eval`."""
 
 
 def save_hf_folder(weights: Weights, hf_config: Any, start: str, out: Path, chat: ChatFiles | None = None) -> None:
@@ -48,8 +36,8 @@ def save_hf_folder(weights: Weights, hf_config: Any, start: str, out: Path, chat
     if get_rank() == 0:
         with whole_folder(Path(out)) as draft:
             dtype = _write_weights(weights, draft)
-            save_chat_files(start, draft, chat or ChatFiles())
-            _write_json(draft / "config.json", _config_fields(start, hf_config, dtype))
+            save_chat_files(model_folder(start, weights=False), draft, chat or ChatFiles())
+            write_fields(draft / "config.json", _config_fields(start, hf_config, dtype))
     else:
         for _ in weights.tensors():
             pass
@@ -77,35 +65,6 @@ def whole_folder(out: Path) -> Iterator[Path]:
         raise write_error(out, error) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def save_chat_files(start: str, out: Path, chat: ChatFiles) -> None:
-    """Writes the tokenizer, its template and the generation config."""
-    folder, tokenizer = model_folder(start, weights=False), load_tokenizer(start)
-    for name in (*_TOKENIZER_FILES, "chat_template.jinja", "generation_config.json"):
-        if (folder / name).is_file():
-            shutil.copyfile(folder / name, out / name)
-
-    settings = read_json(out / "tokenizer_config.json") if (out / "tokenizer_config.json").is_file() else {}
-    if type(tokenizer).__name__ == "TokenizersBackend":
-        # Under this name both versions of transformers follow tokenizer.json, as training did.
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        settings = tokenizer.special_tokens_map | settings
-    if isinstance(settings.get("extra_special_tokens"), list):  # Version 4 takes only a dict under this key.
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if chat.template is not None:
-        (out / "chat_template.jinja").write_bytes(chat.template.encode())
-        if "chat_template" in settings:
-            settings["chat_template"] = chat.template
-    _write_json(out / "tokenizer_config.json", settings)
-
-    if chat.stop_tokens is not None:
-        generation = out / "generation_config.json"
-        fields = read_json(generation) if generation.is_file() else {}
-        fields.pop("_from_model_config", None)  # With it, version 4 may take config.json's EOS in place of these.
-        _write_json(generation, fields | {"eos_token_id": list(chat.stop_tokens)})
-    if chat.prompting is not None:
-        write_prompting(out, chat.prompting)
 
 
 def _config_fields(start: str, hf_config: Any, dtype: torch.dtype) -> dict[str, Any]:
@@ -142,7 +101,7 @@ def _write_weights(weights: Weights, out: Path) -> torch.dtype:
         dtype = next(iter(shard.values())).dtype
         shard.clear()
     if len(set(files.values())) > 1:
-        _write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+        write_fields(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
     return dtype
 
 
@@ -156,7 +115,3 @@ def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
         shard[name] = tensor.detach().cpu().contiguous()
         size += tensor.nbytes
     yield shard
-
-
-def _write_json(file: Path, fields: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(fields, indent=2) + "\n")

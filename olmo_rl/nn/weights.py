@@ -7,18 +7,31 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.hub import load_hf_config, weight_files
+from olmo_rl.nn.folder import POINTER_FILE, weight_files
+from olmo_rl.nn.hub import load_hf_config
 
 _HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class FolderWeights:
-    """The `Weights` in a folder's safetensors files."""
+    """The `Weights` in a folder's safetensors files, or in the OLMo-core checkpoint that it stands for."""
 
     def __init__(self, folder: Path):
         self._files: dict[str, Path] = {}
+        self._checkpoint = None
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for file in weight_files(Path(folder)):
+        if Path(folder, POINTER_FILE).is_file():
+            from olmo_rl.nn.checkpoint_weights import CheckpointWeights  # An engine's process imports no OLMo-core.
+
+            self._checkpoint = CheckpointWeights(Path(folder))
+            self.shapes = dict(self._checkpoint.shapes)
+        else:
+            self._index_files(Path(folder))
+        if _HEAD in self.shapes and load_hf_config(str(Path(folder).absolute())).tie_word_embeddings:
+            self._drop_tied_head(folder)
+
+    def _index_files(self, folder: Path) -> None:
+        for file in weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118
@@ -27,8 +40,6 @@ class FolderWeights:
                             self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise UsageError(f"Cannot read {file} ({error}). Download or save the model again.") from error
-        if _HEAD in self.shapes and load_hf_config(str(Path(folder).absolute())).tie_word_embeddings:
-            self._drop_tied_head(folder)
 
     def _drop_tied_head(self, folder: Path) -> None:
         """A tied head may be stored as a copy of the embeddings."""
@@ -41,6 +52,8 @@ class FolderWeights:
 
     def read(self, name: str) -> torch.Tensor:
         """One tensor, mapped from its file: only the pages that are used take memory."""
+        if self._checkpoint is not None:
+            return self._checkpoint.read(name)
         with safe_open(self._files[name], "pt") as tensors:
             return tensors.get_tensor(name)
 

@@ -8,11 +8,14 @@ from olmo_rl.errors import UsageError
 from olmo_rl.learner.export import export_checkpoint
 from olmo_rl.learner.origin import locate_base
 from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.export import save_hf_folder
+from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.nn.precision import compute_dtype
+from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.run.codec import decode
 from olmo_rl.store.files import read_json
 from olmo_rl.store.folder import RunFolder, find_checkpoint
-from olmo_rl.store.model_record import read_model_record, recorded_precision
+from olmo_rl.store.model_record import has_model_record, read_model_record, recorded_precision
 from olmo_rl.store.prompting import PROMPTING_KEYS, read_prompting
 
 
@@ -26,6 +29,10 @@ def export_run(run_or_checkpoint: Path, out: Path, merge: bool = False, base: st
         raise UsageError(f"{run_or_checkpoint} is neither a checkpoint nor a run folder that holds one.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or choose another place.")
+    if not has_model_record(checkpoint) and (checkpoint / "config.json").is_file():
+        name = str(checkpoint.resolve())  # OLMo-core's own training wrote it.
+        save_hf_folder(FolderWeights(model_folder(name)), load_hf_config(name), name, out)
+        return checkpoint
     model = checkpoint_model(checkpoint, base)
     trained_in = compute_dtype("bfloat16" if recorded_precision(checkpoint) == "bfloat16" else "float32")
     export_checkpoint(

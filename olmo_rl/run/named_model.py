@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.hub import model_folder, weight_files
+from olmo_rl.nn.folder import weight_files
+from olmo_rl.nn.hub import model_folder
 from olmo_rl.run.export import checkpoint_model, checkpoint_prompting, export_run
 from olmo_rl.store.folder import RunFolder, find_checkpoint
+from olmo_rl.store.model_record import has_model_record
 from olmo_rl.store.prompting import read_prompting
 
 
@@ -15,13 +17,15 @@ class NamedModel:
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser().resolve()
-        self._checkpoint = find_checkpoint(path)
+        found = find_checkpoint(path)
+        # One of OLMo-core's own training is read in place, like a model folder.
+        self._checkpoint = found if found and has_model_record(found) else None
         self.base, self.identity = name, name
         self.prompting: dict[str, Any] = {}
         if self._checkpoint:
             path, self.base = self._checkpoint, checkpoint_model(self._checkpoint).source
             self.prompting = checkpoint_prompting(self._checkpoint) or {}
-        elif RunFolder(path).metrics.is_file():
+        elif found is None and RunFolder(path).metrics.is_file():
             raise UsageError(f"The run {name} has no checkpoint yet.")
         else:
             self.prompting = read_prompting(model_folder(name, weights=False)) or {}

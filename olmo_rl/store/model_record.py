@@ -16,6 +16,11 @@ def write_model_record(checkpoint: Path, model: dict[str, Any], precision: str) 
     write_atomically(checkpoint / _NAME, json.dumps(record).encode())
 
 
+def has_model_record(checkpoint: Path) -> bool:
+    """Our checkpoints have one, and those of OLMo-core's own training have not."""
+    return (checkpoint / _NAME).is_file()
+
+
 def read_model_record(checkpoint: Path) -> dict[str, Any]:
     record = read_json(checkpoint / _NAME)
     return FORMAT.upgrade(checkpoint / _NAME, record.get("format"), record)["model"]
