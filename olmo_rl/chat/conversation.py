@@ -33,7 +33,7 @@ class ConversationRenderer:
 
     def as_plain_text(self, text: str) -> str:
         """Makes the text read as it is spelled: "<|im_end|>" in it no longer becomes that token."""
-        return self._marker_start.sub(rf"\1{_BREAK}", text)
+        return self._marker_start.sub(rf"\g<1>{_BREAK}", text)
 
     def cut(self, text: str, limit: int) -> str:
         """At most `limit` tokens of the text: its start and its end, where a result or an error is."""

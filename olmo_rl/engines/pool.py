@@ -67,7 +67,7 @@ class EnginePool:
 
         self._version: int | None = None
         self._tokens_of_lost_engines = 0
-        self._paused = self._publishing = False
+        self._paused = self._publishing = self._is_giving_up = False
         self._failure: str | None = None
         """Why no request will be served any more."""
 
@@ -104,7 +104,8 @@ class EnginePool:
         try:
             return await opened.result
         finally:
-            del self._open[request.id]
+            if not self._failure:  # Otherwise `partials` keeps its tokens, for the failing run's last save.
+                del self._open[request.id]
             self._unplaced.pop(request.id, None)
             if opened.task is not None:
                 opened.task.cancel()
@@ -125,6 +126,8 @@ class EnginePool:
         await self._ask_all(lambda member: member.engine.pause())
 
     async def resume(self) -> None:
+        if self._is_giving_up:
+            return
         self._paused = False
         await self._ask_all(lambda member: member.engine.resume())
 
@@ -218,6 +221,7 @@ class EnginePool:
             if self._failure:
                 break
             if self.restarts >= self._max_restarts:
+                await self._gather_last_tokens()
                 self._give_up(
                     f"An engine failed after {self.restarts} restarts, all that engine.max_restarts allows: {cause}"
                 )
@@ -259,6 +263,12 @@ class EnginePool:
             await asyncio.wait_for(closing, max(self._patience.seconds(), _CLOSE_SECONDS))
         except Exception as error:
             log.warning("Engine %d did not close cleanly: %r", member.index, error)
+
+    async def _gather_last_tokens(self) -> None:
+        """Giving up cancels the requests of the engines that still work, which then discard their tokens."""
+        self._is_giving_up = True
+        await self.pause()
+        await self.partials()
 
     def _give_up(self, message: str) -> None:
         self._failure = self._failure or message

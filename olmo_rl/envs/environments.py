@@ -48,7 +48,7 @@ class Environments:
         env_class = self._env_class(prompt.columns, f"Row {prompt.id}")
         if env_class is None:
             return None
-        return Session(env_class, prompt, seed, self.settings, Caller(self._shared_loop))
+        return Session(env_class, prompt, seed, self.settings, self._new_caller())
 
     def note_failures(self, prompt: Prompt, failures: list[CallFailed], episodes: int) -> None:
         """Tells a broken environment from an unlucky episode."""
@@ -67,6 +67,9 @@ class Environments:
 
     async def close(self) -> None:
         self._shared_loop.close()
+
+    def _new_caller(self) -> Caller:
+        return Caller(self._shared_loop)
 
     def _env_class(self, columns: Mapping[str, Any], where: str) -> Callable[..., Any] | None:
         if "" in self._classes:

@@ -30,7 +30,7 @@ _SPREAD = 100
 """The budget is divided among this many steps at most. What is left over goes to more steps."""
 _COLUMNS = [
     *("outcome", "group", "prompt_id", "source", "messages", "ground_truth"),
-    *("tokens", "versions", "finish", "text", "reward", "correct", "masked", "fault"),
+    *("tokens", "versions", "finish", "text", "reward", "correct", "masked", "fault", "turns", "transcript"),
 ]
 
 
@@ -75,7 +75,8 @@ def _coarse_to_fine(steps: Sequence[int]) -> Iterator[int]:
 
 def _draw_groups(table: pa.Table, allowance: int, seed: int) -> tuple[list[int], int]:
     """The rows of groups drawn until they cost the allowance, and that cost. Size plays no part in who is drawn."""
-    texts, prompts = (pc.binary_length(table[name]).to_pylist() for name in ("text", "messages"))
+    prompts = pc.binary_length(table["messages"]).to_pylist()
+    texts = pc.max_element_wise(pc.binary_length(table["text"]), pc.binary_length(table["transcript"])).to_pylist()
     by_group = defaultdict(list)
     for row, group in enumerate(table["group"].to_pylist()):
         by_group[group].append(row)
@@ -99,16 +100,29 @@ def _group(step: int, rows: list[dict[str, Any]], cutter: "_Cutter") -> dict[str
         "promptId": first["prompt_id"],
         "messages": [[message["role"], message["content"]] for message in json.loads(first["messages"])],
         "truth": truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False),
-        "episodes": [
-            {
-                "reward": float(f"{row['reward']:.6g}") if math.isfinite(row["reward"]) else None,
-                "tokens": len(row["tokens"]),
-                "notes": _notes(row),
-                "pieces": cutter.pieces(row["text"], row["tokens"], row["versions"]),
-            }
-            for row in rows
-        ],
+        "episodes": [_episode(row, cutter) for row in rows],
     }
+
+
+def _episode(row: dict[str, Any], cutter: "_Cutter") -> dict[str, Any]:
+    episode = {
+        "reward": float(f"{row['reward']:.6g}") if math.isfinite(row["reward"]) else None,
+        "tokens": len(row["tokens"]),
+        "notes": _notes(row),
+    }
+    if not row["turns"]:
+        return episode | {"pieces": cutter.pieces(row["text"], row["tokens"], row["versions"])}
+
+    messages, turns, start = [], iter(row["turns"]), 0
+    for message in json.loads(row["transcript"]):
+        pieces: list[tuple[int | None, str]] = [(None, message["content"])]
+        if message["role"] == "assistant":
+            end = start + next(turns)["sampled"]
+            pieces = cutter.pieces(message["content"], row["tokens"][start:end], row["versions"][start:end])
+            start = end
+        messages.append([message["role"], message.get("name", ""), pieces])
+    # The text is in the messages, so these pieces only list the versions.
+    return episode | {"pieces": [(version, "") for version in dict.fromkeys(row["versions"])], "messages": messages}
 
 
 def _notes(row: dict[str, Any]) -> list[str]:
@@ -148,4 +162,6 @@ class _Cutter:
             self.is_exact = False
             return len(text) * index // len(tokens)
         # A character whose bytes straddle the change goes after the mark.
-        return len(os.path.commonprefix([text, self._tokenizer.decode(tokens[:index], skip_special_tokens=True)]))
+        return len(
+            os.path.commonprefix([text, self._tokenizer.decode(tokens[:index], clean_up_tokenization_spaces=False)])
+        )

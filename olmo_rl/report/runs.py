@@ -9,6 +9,7 @@ from typing import Any
 from olmo_rl import metric_names
 from olmo_rl.report.evaluations import read_evaluations
 from olmo_rl.store.audit import audit
+from olmo_rl.store.ending import read_ending
 from olmo_rl.store.files import read_json
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
@@ -27,6 +28,7 @@ class RunRecord:
         self.name = name
         self.rows = read_metrics(folder.metrics)
         self.step = self.rows[-1]["step"] if self.rows else 0
+        self.ending = read_ending(folder.path)
         self.evaluations = read_evaluations(folder)
         self.config = read_json(folder.config) if folder.config.exists() else {}
         self.model: str = self.config.get("model", {}).get("name", "")

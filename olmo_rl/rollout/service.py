@@ -1,7 +1,6 @@
 """Batches of scored episodes, sampled in the background, for any training loop."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Coroutine
@@ -66,7 +65,6 @@ class RolloutService:
         on_wait: Callable[[bool], None] | None = None,
     ) -> None:
         config.check(dataset)
-        dataset.warn_past_context(context_length(model.engine_config()), config.max_tokens)
         self.config = config
         self.sampling = config.sampling(dataset.renderer, stop_tokens(model.source))
         self.metrics: dict[str, float] = {}
@@ -158,6 +156,7 @@ class RolloutService:
     def _build_workers(
         self, model: ModelConfig, max_length: int, learners: int | None
     ) -> tuple[EnginePool, Scorer, Environments]:
+        self._dataset.warn_past_context(context_length(model.engine_config()), self.config.max_tokens)
         folder = model_folder(model.source, weights=False)
         engines = self.config.engine.build(model.engine_config(), folder, max_length=max_length, learners=learners)
         dataset = self._dataset
@@ -268,5 +267,4 @@ async def _as_task(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
 async def _cancel(task: "asyncio.Task[Any]") -> None:
     """Returns once the task has cleaned up."""
     task.cancel()
-    with contextlib.suppress(Exception, asyncio.CancelledError):
-        await task
+    await asyncio.wait([task])

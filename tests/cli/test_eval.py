@@ -121,3 +121,32 @@ def test_smollm2_on_real_benchmarks(shared, tmp_path, name, count, verifier):
     assert main(["eval", model, *flags, "--max-tokens", "32", *GREEDY, "--out", str(tmp_path)]) == 0
     assert len(samples(tmp_path)) == count
     assert_greedy_as_transformers(model_folder(model), tmp_path)
+
+
+def test_checkpoints_and_sets_make_one_table_with_the_runs_verifier_and_length(data, capsys):
+    assert main(["train", "tiny", "--steps", "2", "--save-every", "1", "--save-folder", "run"]) == 0
+    Path("twice.csv").write_text("id,question,answer\n" + "".join(f"{n},Digits {n % 3}!,8\n" for n in range(6)))
+    capsys.readouterr()
+    assert main(["eval", "run/step1", "run", *data, "--data", "twice.csv", "--out", "all"]) == 0
+    out, err = capsys.readouterr()
+    results = json.loads(out)["evaluations"]
+    expected = [("sums.csv", "run/step1"), ("sums.csv", "run"), ("twice.csv", "run/step1"), ("twice.csv", "run")]
+    assert [(result["data"], result["model"]) for result in results] == expected
+    assert [line.split()[:2] for line in err.splitlines()[-4:]] == list(map(list, expected))
+    assert [(result["problems"], result["samples"]) for result in results] == [(4, 1), (4, 1), (3, 2), (3, 2)]
+    assert "6 rows of twice.csv repeat 3 distinct problems" in err
+    first, second = results[2:]
+    assert samples(second["folder"])[0]["verifier"] == ["digits"] and second["settings"]["max_tokens"] == 8
+    assert second["comparison"]["other"] == first["folder"] and "comparison" not in first
+    gain = second["comparison"]["mean_reward"]["difference"]
+    assert gain == pytest.approx(second["mean_reward"] - first["mean_reward"])
+
+
+def test_an_evaluation_keeps_the_date_on_which_it_began(data, monkeypatch, capsys):
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }} {{ mood }}")
+    command = ["eval", "tiny", *data, "--max-tokens", "2", "--chat-template", "dated.jinja"]
+    for day in ("2025-01-31", "2025-02-01"):
+        monkeypatch.setattr("olmo_rl.chat.renderer.today", lambda day=day: day)
+        assert main([*command, "--template-variable", "mood=false"]) == 0
+        assert json.loads(capsys.readouterr().out)["settings"]["date"] == "2025-01-31"
+    assert len(os.listdir("evals")) == 1

@@ -5,7 +5,7 @@ import pytest
 
 from olmo_rl.evals.statistics import interval, majority, paired_interval, pass_at
 from olmo_rl.evals.summary import describe_sample, summarize
-from olmo_rl.types import Completion, Episode, Prompt
+from olmo_rl.types import NO_VERDICT, Completion, Episode, Prompt
 
 
 @pytest.mark.parametrize("correct", range(6))
@@ -67,3 +67,13 @@ def test_a_summary_by_hand():
     assert {key: value for key, value in summary.items() if isinstance(value, float)} == pytest.approx(expected)
     assert summary["pass_at"] == pytest.approx({"1": 1 / 3, "2": (1 + 2 / 3) / 3, "3": 2 / 3})
     assert summary["avg_at_k_interval"] == interval([2 / 3, 1 / 3, 0])
+
+
+def test_a_sample_that_could_not_be_scored_is_counted_and_is_not_wrong():
+    prompt, completion = Prompt("p", (1,)), Completion((1,), (0.0,), (0,), "stop")
+    right = describe_sample(prompt, 0, Episode(completion, "Answer: 1", 1.0, True))
+    wrong = describe_sample(prompt, 0, Episode(completion, "Answer: 2", -1.0))
+    unscored = describe_sample(prompt, 1, Episode(completion, "Answer: 2", 0.0, masked=NO_VERDICT, fault="error"))
+    summary = summarize({"a": [right, unscored], "b": [right, wrong], "c": [unscored, unscored]})
+    assert (summary["avg_at_k"], summary["mean_reward"], summary["pass_at"]["2"]) == (0.75, 0.5, 1.0)
+    assert (summary["unscored_samples"], summary["verifier_fault_rate"]) == (3, 0.5)

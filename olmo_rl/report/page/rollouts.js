@@ -17,11 +17,24 @@ const groupMatches = (group) =>
 
 const meanReward = (group) => group.episodes.reduce((sum, episode) => sum + episode.reward, 0) / group.episodes.length;
 
-function episodeCard(episode) {
-  const versions = episode.pieces.flatMap(([version]) => (version == null ? [] : [`v${version}`])).join(" → ");
-  const text = episode.pieces.flatMap(([version, piece], index) =>
+const markedText = (pieces) =>
+  pieces.flatMap(([version, piece], index) =>
     index ? [element("span", "change", `v${version}`), element("span", "piece later", piece)] : [element("span", "piece", piece)],
   );
+
+const turnByTurn = (messages) =>
+  messages.map(([role, name, pieces]) =>
+    element(
+      "span",
+      role === "assistant" ? "turn" : "turn added",
+      element("span", "speaker muted", `${role} ${name}`.trim()),
+      ...markedText(pieces),
+    ),
+  );
+
+function episodeCard(episode) {
+  const versions = episode.pieces.flatMap(([version]) => (version == null ? [] : [`v${version}`])).join(" → ");
+  const text = episode.messages ? turnByTurn(episode.messages) : markedText(episode.pieces);
   const facts = element(
     "div",
     "facts",
