@@ -13,9 +13,8 @@ test: lint
 test-full: lint
 	$(BIN)/pytest -m "not gpu"
 
-test-gpu: .venv/.installed-dev
-	@$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no CUDA device.')"
-	$(BIN)/pytest -m gpu -rs
+test-gpu:
+	PYTHON=$(PYTHON) bash scripts/test_gpu.sh
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.settings import LearnerSettings
-from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.architecture import hf_name, hf_parts
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.heads import LogprobHead
@@ -29,6 +29,10 @@ def check_layout(config: LearnerSettings, model: ModelConfig, hf_config: Any, *,
         raise UsageError("tp_config works with neither LoRA nor a reward model: remove it, and use FSDP alone.")
     if (heads := architecture.key_heads) % (config.tp_degree * config.cp_degree):
         raise UsageError(f"{config.degree_names} must divide the {heads} key-value heads of '{model.name}'.")
+    if architecture.experts is not None and config.tp_degree > 1:
+        raise UsageError("tp_config does not work with a mixture of experts: remove it, or use cp_config.")
+    if architecture.experts is not None and model.lora is not None and model.lora.mlp:
+        raise UsageError(f"LoRA cannot adapt the experts of '{model.name}'. Set model.lora.mlp=false.")
 
 
 def build_shard(
@@ -75,7 +79,7 @@ def _kernel(hf_config: Any, ranks: Ranks) -> Kernel:
 
 def load_weights(parameters: Mapping[str, Tensor], source: FolderWeights, hf_config: Any, model_name: str) -> None:
     """Fills every shard. Adapters, and a scalar head that the folder lacks, start so that they change nothing."""
-    wanted = {hf_name(name, hf_config) for name in parameters}
+    wanted = {part for name in parameters for part in hf_parts(name, hf_config)}
     for name in source.shapes:
         if name.startswith("model.") and name not in wanted:
             raise UsageError(f"The weights of '{model_name}' do not fit its config, which has no place for {name}.")
@@ -86,14 +90,19 @@ def load_weights(parameters: Mapping[str, Tensor], source: FolderWeights, hf_con
             value = torch.empty(shape).uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
         elif name.endswith("lora_b") or (key == "score.weight" and key not in source.shapes):
             value = torch.zeros(shape)
-        elif source.shapes.get(key) == shape:
-            value = source.read(key)
         else:
-            found = source.shapes.get(key, "no such tensor")
-            raise UsageError(
-                f"The weights of '{model_name}' do not fit its config: {key} should be {shape}; found {found}."
-            )
+            _check_shapes(hf_parts(name, hf_config), shape, source, model_name)
+            value = source.read(key)
         copy_into(parameter, value)
+
+
+def _check_shapes(parts: list[str], whole: tuple[int, ...], source: FolderWeights, model_name: str) -> None:
+    shape = (whole[0] // len(parts), *whole[1:])
+    for part in parts:
+        if (found := source.shapes.get(part, "no such tensor")) != shape:
+            raise UsageError(
+                f"The weights of '{model_name}' do not fit its config: {part} should be {shape}; found {found}."
+            )
 
 
 @torch.no_grad()

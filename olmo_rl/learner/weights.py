@@ -8,9 +8,17 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from olmo_rl.engines.updates.adapters import DOWN, UP
-from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.architecture import hf_parts
 from olmo_rl.nn.config import LoraConfig
 from olmo_rl.types import Weights
+
+
+class _Recipe(NamedTuple):
+    parts: list[str]
+    """The Hugging Face name of the parameter, or of each expert's rows of it."""
+    source: str
+    adapted: str | None
+    """The layer whose adapter is added."""
 
 
 class MergedWeights:
@@ -30,11 +38,12 @@ class MergedWeights:
         if "lm_head.w_out.lora_a" in shapes:
             # An adapter on a tied head makes it differ from the embedding.
             sources.setdefault("lm_head.w_out.weight", "embeddings.weight")
-        self._recipes = {}
+        self._recipes = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
         for name, source in sources.items():
-            layer = name.removesuffix(".weight")
-            self._recipes[hf_name(name, hf_config)] = (source, layer if f"{layer}.lora_a" in shapes else None)
-        self.shapes = {name: shapes[source] for name, (source, _) in self._recipes.items()}
+            layer, parts = name.removesuffix(".weight"), hf_parts(name, hf_config)
+            self._recipes.append(_Recipe(parts, source, layer if f"{layer}.lora_a" in shapes else None))
+            self.shapes |= dict.fromkeys(parts, (shapes[source][0] // len(parts), *shapes[source][1:]))
         self._source_shapes = shapes
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -49,11 +58,11 @@ class MergedWeights:
         It gathers exactly what `tensors` does, so each rank may run either.
         """
         shapes = {}
-        for name, (_, adapted) in self._recipes.items():
-            shapes[name] = self.shapes[name]
+        for parts, _, adapted in self._recipes:
+            shapes |= {name: self.shapes[name] for name in parts}
             if adapted is not None:
                 for factor in (DOWN, UP):
-                    shapes[name.removesuffix(".weight") + factor] = self._source_shapes[adapted + factor]
+                    shapes[parts[0].removesuffix(".weight") + factor] = self._source_shapes[adapted + factor]
         return _OnePass(shapes, self._unmerged_tensors)
 
     def _unmerged_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -65,10 +74,11 @@ class MergedWeights:
                 yield name.removesuffix(".weight") + UP, up * self._scale
 
     def _read_all(self) -> Iterator[tuple[str, Tensor, tuple[Tensor, Tensor] | None]]:
-        for name, (source, adapted) in self._recipes.items():
+        for parts, source, adapted in self._recipes:
             tensor = self._read(source)
             adapter = None if adapted is None else (self._read(adapted + UP), self._read(adapted + DOWN))
-            yield name, tensor, adapter
+            for name, part in zip(parts, tensor.chunk(len(parts)), strict=True):
+                yield name, part, adapter
 
 
 class _OnePass(NamedTuple):

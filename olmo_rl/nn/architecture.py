@@ -10,6 +10,7 @@ from olmo_core.nn.rope import RoPEConfig, RoPEScalingConfig
 from olmo_core.nn.transformer import TransformerBlockConfig, TransformerBlockType, TransformerConfig
 
 from olmo_rl.nn.attention import PackedAttentionConfig
+from olmo_rl.nn.expert_block import ExpertBlockConfig, MixtureConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.families.base import Architecture, BlockNorms
 from olmo_rl.nn.feed_forward import LeanFeedForwardConfig
@@ -32,11 +33,18 @@ _BLOCK_MODULES = {
     "feed_forward.w1": "mlp.gate_proj",
     "feed_forward.w2": "mlp.down_proj",
     "feed_forward.w3": "mlp.up_proj",
+    "feed_forward.router": "mlp.gate",
+    "feed_forward.gates": "mlp.experts.*.gate_proj",
+    "feed_forward.downs": "mlp.experts.*.down_proj",
+    "feed_forward.ups": "mlp.experts.*.up_proj",
 }
 
 
 def hf_name(name: str, hf_config: Any) -> str:
-    """The Hugging Face name of an OLMo-core parameter. The tensors themselves are the same in both."""
+    """The Hugging Face name of an OLMo-core parameter. The tensors themselves are the same in both.
+
+    A `*` in it stands for every expert's number: the parameter is their tensors, one below the other.
+    """
     module, _, kind = name.rpartition(".")
     if module in _MODULES:
         return f"{_MODULES[module]}.{kind}"
@@ -52,19 +60,25 @@ def hf_name(name: str, hf_config: Any) -> str:
     return f"model.layers.{layer}.{modules[module]}.{kind}"
 
 
+def hf_parts(name: str, hf_config: Any) -> list[str]:
+    """The Hugging Face names of the equal parts that a parameter's rows divide into. Most have one."""
+    key, experts = hf_name(name, hf_config), architecture_of(hf_config).experts
+    if experts is None or "*" not in key:
+        return [key]
+    return [key.replace("*", str(expert)) for expert in range(experts.count)]
+
+
 def transformer_config(hf_config: Any, *, fused_norm: bool = False, lean: bool = False) -> TransformerConfig:
     """The same architecture, made of the modules that can run a pack."""
     model = architecture_of(hf_config)
     norm = NormConfig(eps=model.norm_eps, bias=False, style=model.norm_style, fused=fused_norm)
-    feed_forward = LeanFeedForwardConfig if lean else FeedForwardConfig
+    block = TransformerBlockConfig if model.experts is None else ExpertBlockConfig
     blocks = {}
     for layer_type in dict.fromkeys(model.layer_types):
-        blocks[layer_type] = TransformerBlockConfig(
+        blocks[layer_type] = block(
             name=_block_type(model.norms),
             sequence_mixer=_attention_config(model, layer_type, norm),
-            feed_forward=feed_forward(
-                model.mlp_width, bias=model.mlp_bias, activation=ActivationFunction(model.activation)
-            ),
+            feed_forward=_feed_forward_config(model, lean),
             layer_norm=norm,
         )
     return TransformerConfig(
@@ -83,6 +97,13 @@ def _block_type(norms: BlockNorms) -> TransformerBlockType:
     if norms.before_attention and norms.after_attention:
         return TransformerBlockType.peri_norm
     return TransformerBlockType.default if norms.before_attention else TransformerBlockType.reordered_norm
+
+
+def _feed_forward_config(model: Architecture, lean: bool) -> FeedForwardConfig:
+    if model.experts is not None:
+        return MixtureConfig(model.mlp_width, bias=False, experts=model.experts)
+    config = LeanFeedForwardConfig if lean else FeedForwardConfig
+    return config(model.mlp_width, bias=model.mlp_bias, activation=ActivationFunction(model.activation))
 
 
 def _attention_config(model: Architecture, layer_type: str, norm: NormConfig) -> PackedAttentionConfig:

@@ -10,7 +10,10 @@ def pack_flops(model: Architecture, pack: Pack, *, backward: bool, weight_gradie
     """Twice the multiplications of the matrix products. Each gradient of a product costs as much as the product."""
     rows = len(pack.tokens)
     projections = 2 * model.width * model.head_size * (model.heads + model.key_heads)
-    weights = rows * len(model.layer_types) * (projections + 3 * model.width * model.mlp_width)
+    mlp = 3 * model.width * model.mlp_width
+    if model.experts is not None:
+        mlp = model.experts.per_token * mlp + model.width * model.experts.count
+    weights = rows * len(model.layer_types) * (projections + mlp)
     if logits:
         weights += len(np.unique(pack.target_row_array)) * model.width * model.vocab_size
 

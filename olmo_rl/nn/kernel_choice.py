@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -79,7 +79,7 @@ def fused_norm_works(width: int, device: torch.device) -> bool:
 
 
 def _fault(
-    tried: Callable[..., Tensor], plain: Callable[..., Tensor], shapes: list[tuple[int, ...]], device: torch.device
+    tried: Callable[..., Tensor], plain: Callable[..., Tensor], shapes: Sequence[tuple[int, ...]], device: torch.device
 ) -> str | None:
     """What goes wrong when `tried` runs forward and backward on random inputs, where it should agree with `plain`."""
     generator = torch.Generator().manual_seed(0)

@@ -91,13 +91,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ]
         differentiate = _compiled(_logit_gradient) if settings.compiled else _logit_gradient
         while ctx.chunks:
-            chunk, where, table = ctx.chunks.pop()
+            chunk, (rows, targets), table = ctx.chunks.pop()
             if not chunk.keep:
                 table = _logits(factors, chunk.rows, settings)
             slopes = d_logprobs[chunk.entries] / ctx.temperature
             entropy_slopes = None if d_entropy is None else d_entropy[chunk.entries] / ctx.temperature
             d_logits = differentiate(
-                table, *where, slopes, entropy_slopes, ctx.temperature, chunk.keep, factors[0].dtype
+                table, rows, targets, slopes, entropy_slopes, ctx.temperature, chunk.keep, factors[0].dtype
             )
             del table
             for inputs, weight, d_inputs, d_weight in zip(

@@ -14,11 +14,13 @@ from olmo_rl.nn.architecture import transformer_config
 from olmo_rl.nn.attention import PackedAttention
 from olmo_rl.nn.config import LoraConfig
 from olmo_rl.nn.context_parallel import own_rows
+from olmo_rl.nn.expert_block import ExpertBlock
 from olmo_rl.nn.heads import ScoreHead, join_shares
 from olmo_rl.nn.lora import add_adapters
 from olmo_rl.nn.pack_view import Kernel, PackView
 from olmo_rl.nn.packing import Pack
 from olmo_rl.nn.precision import cast_once
+from olmo_rl.nn.routes import RoutingCounts, routes_by_row
 
 _VARYING_NUMBERS = r".*\.max_queries,.*\.max_keys,"
 
@@ -37,8 +39,11 @@ class PackedTransformer(Transformer):
         pack: Pack | None = None,
         targets: Any = None,
         temperature: float = 1.0,
+        routes: Tensor | None = None,
+        counts: RoutingCounts | None = None,
         **kwargs: Any,
     ) -> Any:
+        """A mixture of experts uses `routes` (target, layer, choice) where given, and adds what it used to `counts`."""
         if pack is None:
             return super().forward(input_ids, **kwargs)
         own = own_rows(len(pack.tokens), self._cp_mesh)
@@ -48,7 +53,8 @@ class PackedTransformer(Transformer):
             # transformers and vLLM round the scale itself.
             hidden = hidden * torch.tensor(self.embed_scale, dtype=hidden.dtype)
         views: dict[int | None, PackView] = {}
-        for block in self.blocks.values():
+        given = None if routes is None else routes_by_row(pack, routes)[own]
+        for layer, block in enumerate(self.blocks.values()):
             attention: Any = block.attention
             # Layers with the same window have the same rotary tables too.
             window = attention.window_size
@@ -56,7 +62,13 @@ class PackedTransformer(Transformer):
                 views[window] = PackView(pack, attention.rope, window, self.kernel, input_ids.device, own)
                 if self._compiled:
                     views[window].mark_dynamic()
-            hidden = block(hidden, view=views[window])
+            if isinstance(unwrapped(block), ExpertBlock):
+                layer_routes = None if given is None else given[:, layer].long()
+                hidden, own_choice = block(hidden, view=views[window], routes=layer_routes)
+                if counts is not None:
+                    counts.add(layer, own_choice, layer_routes)
+            else:
+                hidden = block(hidden, view=views[window])
 
         rows = pack.target_row_array
         if self._cp_mesh is None:
@@ -117,6 +129,8 @@ class PackedTransformer(Transformer):
 def _with_dynamic_rows(forward: Any) -> Any:
     def marked_forward(hidden: Tensor, **kwargs: Any) -> Tensor:
         mark_dynamic(hidden, 1, strict=False)
+        if kwargs.get("routes") is not None:
+            mark_dynamic(kwargs["routes"], 0, strict=False)
         return forward(hidden, **kwargs)
 
     return marked_forward

@@ -27,6 +27,8 @@ _OLMO3 = {"model_type": "olmo3", "vocab_size": 100278, "sliding_window": 4096}
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128}
 _LLAMA2 = {"model_type": "llama", "vocab_size": 32000}
 _LLAMA3 = {"model_type": "llama", "vocab_size": 128256}
+_QWEN3_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_OLMOE = {"model_type": "olmoe", "vocab_size": 50304, "num_experts": 64}
 _TIED = {"tie_word_embeddings": True}
 
 PUBLISHED_SIZES = {
@@ -42,6 +44,8 @@ PUBLISHED_SIZES = {
     r"Qwen/Qwen3-8B": _QWEN3 | _sizes(4096, 36, 32, 8, 12288),
     r"Qwen/Qwen3-14B": _QWEN3 | _sizes(5120, 40, 40, 8, 17408),
     r"Qwen/Qwen3-32B": _QWEN3 | _sizes(5120, 64, 64, 8, 25600),
+    r"Qwen/Qwen3-30B-A3B": _QWEN3 | _sizes(2048, 48, 32, 4, 6144) | _QWEN3_EXPERTS,
+    r"allenai/OLMoE-1B-7B": _OLMOE | _sizes(2048, 16, 16, 16, 1024),
     r"meta-llama/Llama-2-7b": _LLAMA2 | _sizes(4096, 32, 32, 32, 11008),
     r"meta-llama/Llama-2-13b": _LLAMA2 | _sizes(5120, 40, 40, 40, 13824),
     r"meta-llama/Llama-2-70b": _LLAMA2 | _sizes(8192, 80, 64, 8, 28672),

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.weights import whole
-from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.architecture import hf_parts
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import model_folder
 from olmo_rl.types import Datum
@@ -50,7 +50,22 @@ def hf_gradients(name, data, temperature=1.0):
     model = hf_model(name)
     for datum, logprobs in zip(data, hf_logprobs(model, data, temperature), strict=True):
         (-logprobs * torch.tensor(datum.loss_fn_inputs["weights"])).sum().backward()
-    return {key: parameter.grad for key, parameter in model.named_parameters()}
+    return as_stored({key: parameter.grad for key, parameter in model.named_parameters()})
+
+
+def as_stored(tensors):
+    """transformers stacks a layer's experts, and joins their gates to their up projections. Files do neither."""
+    stored = {}
+    for key, tensor in tensors.items():
+        layer, _, projection = key.rpartition(".")
+        if not layer.endswith(".experts"):
+            stored[key] = tensor
+            continue
+        names = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else ["down_proj"]
+        for number, expert in enumerate(tensor):
+            for name, part in zip(names, expert.chunk(len(names)), strict=True):
+                stored[f"{layer}.{number}.{name}.weight"] = part
+    return stored
 
 
 def step_gradients(learner):
@@ -60,7 +75,8 @@ def step_gradients(learner):
     def look(*_):
         for name, parameter in learner.policy.parameters.items():
             if parameter.grad is not None:
-                seen[hf_name(name, learner.policy.hf_config)] = whole(parameter.grad).cpu().clone()
+                parts = hf_parts(name, learner.policy.hf_config)
+                seen.update(zip(parts, whole(parameter.grad).cpu().clone().chunk(len(parts)), strict=True))
 
     handle = learner.optim.register_step_pre_hook(look)
     result = learner.optim_step()

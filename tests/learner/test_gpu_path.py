@@ -1,6 +1,8 @@
 """What a GPU run does differently. Each test runs on a GPU under `make test-gpu`, and in its CPU form otherwise."""
 
 import logging
+import re
+import runpy
 
 import pytest
 import torch
@@ -25,6 +27,7 @@ from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.hub import load_hf_config
 from olmo_rl.nn.tiny import TINY_MODELS
 from olmo_rl.types import Datum
+from tests.conftest import ROOT
 from tests.jobs import metric
 from tests.learner.helpers import (
     assert_close,
@@ -43,6 +46,7 @@ from tests.nn import flash_on_cpu
 from tests.nn.test_heads import PeakBytes
 
 ON_GPU = torch.cuda.is_available()
+DENSE_MODELS = [name for name in TINY_MODELS if "moe" not in name]  # Rounding can change a token's experts.
 BUDGET = {"compile_model": True, "ac_config": Checkpointing("budget", activation_memory_budget=0.5)}
 
 
@@ -72,7 +76,7 @@ def check_against_transformers(learner, name):
 
 
 @anywhere
-@pytest.mark.parametrize("name", TINY_MODELS if ON_GPU else ["tiny", "tiny-gemma3"])
+@pytest.mark.parametrize("name", DENSE_MODELS if ON_GPU else ["tiny", "tiny-gemma3"])
 @pytest.mark.parametrize("settings", [{}, {"shared_prefix": False, "ac_config": Checkpointing()}])
 def test_the_kernel_that_a_job_chooses_matches_transformers(name, settings):
     learner = flash_learner(name, pack_tokens=300, **settings)
@@ -264,3 +268,8 @@ def test_a_run_tries_its_largest_pack_before_engines_start_and_logs_its_peak(tmp
     assert not main(["train", "tiny", f"--save-folder={tmp_path}/run", *flags])
     assert events == [108, "engines"]
     assert 0 < metric(tmp_path / "run", metric_names.GPU_PEAK_SHARE)[0] < 1
+
+
+def test_the_speed_report_runs(capsys):
+    runpy.run_path(str(ROOT / "scripts" / "bench" / "gpu.py"))["main"](["--model=tiny", "--length=32"])
+    assert re.search(r"[\d,]+ trained tokens a second, MFU", capsys.readouterr().out)

@@ -49,6 +49,7 @@ LAYOUTS = {
         ("tiny", TP | AC),
         ("tiny-qwen2", TP),
         ("tiny-olmo3", TP),
+        ("tiny-moe", FINE | AC),
     ],
     4: [("tiny-llama", {}), ("tiny", HSDP), ("tiny", DDP), ("tiny", TP)],
 }

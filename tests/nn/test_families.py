@@ -12,7 +12,7 @@ from olmo_rl.nn.families import FAMILIES, architecture_of, read_hf_config
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.nn.tiny import TINY_MODELS
 from olmo_rl.nn.weights import FolderWeights
-from tests.learner.helpers import assert_close, hf_logprobs, hf_model, make_data, make_learner
+from tests.learner.helpers import as_stored, assert_close, hf_logprobs, hf_model, make_data, make_learner
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
 
@@ -20,7 +20,8 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 def test_every_family_has_a_tiny_model_with_the_tensors_that_it_lists():
     assert {fields["model_type"] for fields in TINY_MODELS.values()} == set(FAMILIES)
     for name in TINY_MODELS:
-        assert architecture_of(load_hf_config(name)).shapes() == FolderWeights(model_folder(name)).shapes
+        shapes = {key: tuple(value.shape) for key, value in as_stored(dict(hf_model(name).named_parameters())).items()}
+        assert architecture_of(load_hf_config(name)).shapes() == shapes
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,8 @@ def test_a_stored_head_under_a_tying_config_loads_only_if_it_is_a_copy(name, tmp
         ),
         ({"model_type": "olmo_hybrid"}, "olmo_hybrid.*a hybrid model.*share prefixes"),
         ({"model_type": "new", "text_config": {"layer_types": ["linear_attention"]}}, "a hybrid model"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "layers with no experts"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
         ({"model_type": "mamba2"}, "mamba2.*a recurrent model"),
         ({"model_type": "gemma3", "vision_config": {}}, "save its language model"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),

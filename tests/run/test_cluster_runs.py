@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -61,6 +62,7 @@ def test_soak(tmp_path, faults, calm_steps):
     "ranks, gpus, flags",
     [
         pytest.param(1, 1, [], id="embedded engine"),
+        pytest.param(2, 2, [*BUDGET, "--train_module.cp_config.degree=2"], id="FSDP with context parallelism"),
         pytest.param(1, 1, [GPU_VLLM, "--data_loader.engine.take_turns=true", *BUDGET], id="vLLM on the same GPU"),
         pytest.param(2, 3, [GPU_VLLM, "--data_loader.engine.ray=true", *BUDGET], id="FSDP, and vLLM on Ray"),
     ],
@@ -68,6 +70,8 @@ def test_soak(tmp_path, faults, calm_steps):
 def test_reward_rises_on_gpus_across_a_resume(tmp_path, ranks, gpus, flags):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPUs")
+    if GPU_VLLM in flags and not all(map(find_spec, ["vllm", "ray"] if ranks > 1 else ["vllm"])):
+        pytest.skip("needs vLLM, and for several ranks Ray")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     command += ["-m", "olmo_rl", "train", "tiny", f"--save-folder={tmp_path}", *flags]
     for steps in (4, 15):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.engines.updates.adapters import DOWN, UP
+from olmo_rl.nn.experts import mix, route
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.precision import float32_product
 
@@ -17,6 +18,7 @@ FUSED = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
 }
 PROJECTIONS = {**FUSED, "self_attn.o_proj": ("self_attn.o_proj",), "mlp.down_proj": ("mlp.down_proj",)}
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 ROTATED = (".q_proj.", ".k_proj.", ".q_norm.", ".k_norm.")
 
 
@@ -45,7 +47,7 @@ class Model:
             self.ropes[kind] = (speeds.to(device), torch.tensor(scale, dtype=torch.float32, device=device))
 
         self.tensors: dict[str, Tensor] = {}
-        """By Hugging Face name. The parts of a fused projection are views of it."""
+        """By Hugging Face name. The parts of a fused projection are views of it, and experts are views of a stack."""
         self.layers: list[dict[str, Any]] = [{} for _ in self.kinds]
         for index, layer in enumerate(self.layers):
             for fused, parts in FUSED.items():
@@ -55,6 +57,11 @@ class Model:
                         rows = [shapes[name][0] for name in names]
                         layer[f"{fused}.{kind}"] = self._empty((sum(rows), *shapes[names[0]][1:]))
                         self.tensors.update(zip(names, layer[f"{fused}.{kind}"].split(rows), strict=True))
+            if model.experts is not None:
+                for part in EXPERT_PARTS:
+                    names = [f"model.layers.{index}.mlp.experts.{n}.{part}.weight" for n in range(model.experts.count)]
+                    layer[part] = self._empty((len(names), *shapes[names[0]]))
+                    self.tensors.update(zip(names, layer[part], strict=True))
         for name, shape in shapes.items():
             if name not in self.tensors:
                 self.tensors[name] = self._empty(shape)
@@ -158,6 +165,9 @@ class Model:
         return queries, keys, values
 
     def _feed_forward(self, layer: dict[str, Any], x: Tensor) -> Tensor:
+        if self.architecture.experts is not None:
+            routing = route(F.linear(x, layer["mlp.gate.weight"]), self.architecture.experts)
+            return mix(x.contiguous(), routing, *(layer[part] for part in EXPERT_PARTS))
         gate, up = _project(layer, "gate_up", x).chunk(2, 1)
         if self.architecture.activation == "silu":
             gate = F.silu(gate, inplace=True)

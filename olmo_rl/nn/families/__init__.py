@@ -10,12 +10,15 @@ from olmo_rl.nn.families.llama import Llama
 from olmo_rl.nn.families.mistral import Mistral
 from olmo_rl.nn.families.olmo2 import Olmo2
 from olmo_rl.nn.families.olmo3 import Olmo3
+from olmo_rl.nn.families.olmoe import Olmoe
 from olmo_rl.nn.families.qwen2 import Qwen2
 from olmo_rl.nn.families.qwen3 import Qwen3
+from olmo_rl.nn.families.qwen3_moe import Qwen3Moe
 from olmo_rl.nn.families.unsupported import why_unsupported
 
 FAMILIES: dict[str, Family] = {
-    family.model_type: family for family in (Llama(), Mistral(), Qwen2(), Qwen3(), Olmo2(), Olmo3(), Gemma3())
+    family.model_type: family
+    for family in (Llama(), Mistral(), Qwen2(), Qwen3(), Qwen3Moe(), Olmo2(), Olmo3(), Olmoe(), Gemma3())
 }
 """By the `model_type` of a Hugging Face config."""
 

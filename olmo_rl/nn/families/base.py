@@ -26,6 +26,15 @@ class BlockNorms(NamedTuple):
     after_mlp: str | None = None
 
 
+class Experts(NamedTuple):
+    """Of each layer of a mixture of experts."""
+
+    count: int
+    per_token: int
+    weights_sum_to_one: bool
+    """The chosen experts' probabilities are divided by their sum."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A decoder's sizes and quirks. The defaults are Llama's.
@@ -53,6 +62,8 @@ class Architecture:
     norm_style: NormStyle = "round_first"
     qk_norm: Literal["each head", "all heads"] | None = None
     embedding_scale: float | None = None
+    experts: Experts | None = None
+    """With them, `mlp_width` is one expert's."""
 
     def window(self, layer_type: str) -> int | None:
         """How many tokens a query sees, its own included. None is all of them."""
@@ -91,10 +102,15 @@ class Architecture:
             ("self_attn.k_proj", (keys, self.width), self.qkv_bias),
             ("self_attn.v_proj", (keys, self.width), self.qkv_bias),
             ("self_attn.o_proj", (self.width, queries), self.output_bias),
-            ("mlp.gate_proj", (self.mlp_width, self.width), self.mlp_bias),
-            ("mlp.up_proj", (self.mlp_width, self.width), self.mlp_bias),
-            ("mlp.down_proj", (self.width, self.mlp_width), self.mlp_bias),
         ]
+        mlps = ["mlp"]
+        if self.experts is not None:
+            projections.append(("mlp.gate", (self.experts.count, self.width), False))
+            mlps = [f"mlp.experts.{expert}" for expert in range(self.experts.count)]
+        for mlp in mlps:
+            projections.append((f"{mlp}.gate_proj", (self.mlp_width, self.width), self.mlp_bias))
+            projections.append((f"{mlp}.up_proj", (self.mlp_width, self.width), self.mlp_bias))
+            projections.append((f"{mlp}.down_proj", (self.width, self.mlp_width), self.mlp_bias))
         shapes: dict[str, tuple[int, ...]] = {}
         for name, shape, has_bias in projections:
             shapes[f"{name}.weight"] = shape

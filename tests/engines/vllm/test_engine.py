@@ -17,6 +17,7 @@ from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from tests.engines import vllm_on_cpu
 from tests.engines.waiting import as_tuples, asynchronous
+from tests.learner.helpers import as_stored
 
 PROMPT = tuple(range(3, 73))
 
@@ -38,7 +39,7 @@ def random_model(name, seed):
 
 
 def weights_of(model, device):
-    tensors = {name: parameter.to(device) for name, parameter in model.named_parameters()}
+    tensors = {name: parameter.to(device) for name, parameter in as_stored(dict(model.named_parameters())).items()}
     return SimpleNamespace(
         shapes={n: tuple(t.shape) for n, t in tensors.items()}, tensors=lambda: iter(tensors.items())
     )
@@ -87,7 +88,13 @@ async def follows_two_versions(name, settings, *, device="cpu", tolerance=1e-4, 
 
 @pytest.mark.parametrize(
     "name",
-    ["tiny-olmo3", *(pytest.param(f"tiny-{n}", marks=pytest.mark.full) for n in ("llama", "qwen2", "qwen3", "olmo2"))],
+    [
+        "tiny-olmo3",
+        *(
+            pytest.param(f"tiny-{n}", marks=pytest.mark.full)
+            for n in ("llama", "mistral", "qwen2", "qwen3", "olmo2", "gemma3", "moe", "olmoe")
+        ),
+    ],
 )
 @asynchronous
 async def test_each_architecture_takes_weights_one_tensor_at_a_time(name, on_cpu, monkeypatch):
