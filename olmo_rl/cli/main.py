@@ -26,6 +26,7 @@ COMMANDS = (
     "report",
     "export",
     "rehearse",
+    "doctor",
     "launch",
     "convert",
     "recipes",

@@ -5,38 +5,30 @@ Upstream's launcher clones a GitHub repository instead, which a user who install
 
 import ast
 import gzip
-import importlib.metadata
+import hashlib
 import io
-import json
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement
-
-import olmo_rl
 from olmo_rl.data.imports import is_import_path
 from olmo_rl.errors import UsageError
 from olmo_rl.launch.folders import on_mount
-from olmo_rl.launch.layout import Layout, engine_of
+from olmo_rl.launch.layout import Layout
+from olmo_rl.launch.node.manifest import RECIPE_FILE
+from olmo_rl.launch.packages import PACKAGE
 from olmo_rl.run.codec import CLASS_KEY
 from olmo_rl.run.config import BaseRunConfig
-from olmo_rl.run.config_file import config_data
+from olmo_rl.run.config_file import config_data, config_json
+from olmo_rl.run.overrides import override
 from olmo_rl.store.path_fields import PathKind, map_paths
 
 MAX_BYTES = 256 * 2**20
-PACKAGE = Path(olmo_rl.__file__).parent
 
 # As a Python recipe, it puts its folder on `sys.path`, last: the user's modules are found, and hide no others.
-_JOB_RECIPE = b"""from pathlib import Path
-from olmo_rl.run.config_file import read_config
-
-
-def recipe():
-    return read_config(Path("../config.json"))
-"""
+_JOB_RECIPE = b"from olmo_rl.launch.node.recipe import recipe\n"
 
 
 def _class_modules(data: Any) -> Iterator[str]:
@@ -62,42 +54,36 @@ def validate(config: BaseRunConfig) -> None:
 
 
 class Bundle:
-    """`files` holds the archive's members. The job works in `work/`, so paths in its config are relative to that."""
+    """The user's files and the config that names them. The job works in `work/`, which holds those files."""
 
     def __init__(self, config: BaseRunConfig, layout: Layout, recipe: Path | None) -> None:
-        self._config, self._size = config, 0
+        self._launched, self._size = config, 0
         self._roots = [Path.cwd()] + ([recipe.resolve().parent] if recipe else [])
-        self.files: dict[str, bytes] = {"work/olmo_rl_job.py": _JOB_RECIPE}
+        self.files: dict[str, bytes] = {}
+        """The user's own, by their names in the archive."""
         if recipe is not None:
             self._add_code(recipe.resolve(), recipe.resolve().parent, "work")
-        data = config_data(map_paths(config, self._carry))
-        for module in _class_modules(data):
+        for module in _class_modules(config_data(config)):
             self._carry_module(module)
+        self.config = map_paths(config, self._carry)
+        """As the job reads it, with paths relative to `work/`."""
         if layout.ray:
-            data["data_loader"]["engine"]["ray"] = True
-        self.carried = [name.removeprefix("work/") for name in self.files if name != "work/olmo_rl_job.py"]
-        """The user's own files."""
+            self.config = override(self.config, {"data_loader.engine.ray": True})
+
+    def files_digest(self) -> str | None:
+        if not self.files:
+            return None
+        return hashlib.sha256(_tar(self.files)).hexdigest()[:12]
+
+    def archive(self, more: Mapping[str, bytes]) -> bytes:
+        """A .tar.gz of the user's files, the config, this package, and `more`."""
+        members = {**self.files, **more}
+        members["config.json"] = config_json(self.config).encode()
+        members[f"work/{RECIPE_FILE}"] = _JOB_RECIPE
         for file in PACKAGE.rglob("*"):
             if file.is_file() and "__pycache__" not in file.parts:
-                self.files[f"lib/olmo_rl/{file.relative_to(PACKAGE)}"] = file.read_bytes()
-        # A wheel has the pins inside the package, and a checkout beside it.
-        pins = self.files.pop("lib/olmo_rl/constraints.txt", None) or (PACKAGE.parent / "constraints.txt").read_bytes()
-        self.files |= {
-            "constraints.txt": pins,
-            "requirements.txt": "\n".join(requirements(config, layout)).encode(),
-            "config.json": json.dumps(data, indent=2).encode(),
-            "layout.json": json.dumps({"learners": layout.learners, "ray": layout.ray}).encode(),
-        }
-
-    def archive(self) -> bytes:
-        """A .tar.gz with no times or owners in it, so that the same files give the same bytes."""
-        buffer = io.BytesIO()
-        with tarfile.open(fileobj=buffer, mode="w") as tar:
-            for name, content in sorted(self.files.items()):
-                member = tarfile.TarInfo(name)
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
-        return gzip.compress(buffer.getvalue(), compresslevel=6, mtime=0)
+                members[f"lib/olmo_rl/{file.relative_to(PACKAGE)}"] = file.read_bytes()
+        return gzip.compress(_tar(members), compresslevel=6, mtime=0)
 
     def _carry(self, kind: PathKind, text: str) -> str:
         """Adds what `text` names, if that is on this machine only. Returns the job's name for it."""
@@ -117,7 +103,7 @@ class Bundle:
         if text == "-":
             raise UsageError("A job cannot read this terminal's standard input. Save the data in a file.")
         path = Path(os.path.abspath(os.path.expanduser(text)))
-        if on_mount(text, self._config) or (path.exists() and on_mount(str(path), self._config)):
+        if on_mount(text, self._launched) or (path.exists() and on_mount(str(path), self._launched)):
             return str(path)
         if not (path / "config.json" if kind is PathKind.MODEL else path).exists():
             if text.startswith(("/", ".", "~")):
@@ -166,22 +152,12 @@ class Bundle:
         self.files[name] = file.read_bytes()
 
 
-def uses_wandb(config: BaseRunConfig) -> bool:
-    return getattr(config.trainer.callbacks.get("wandb"), "enabled", False)
-
-
-def requirements(config: BaseRunConfig, layout: Layout) -> list[str]:
-    """This package's own, those of the extras that the run uses, and the user's."""
-    engine = engine_of(config)
-    wanted = {
-        "": True,
-        "vllm": engine and engine.kind == "vllm",
-        "ray": engine and (engine.uses_ray or layout.ray),
-        "wandb": uses_wandb(config),
-    }
-    lines = []
-    for requirement in map(Requirement, importlib.metadata.requires("olmo-rl") or []):
-        marker, requirement.marker = requirement.marker, None
-        if marker is None or any(marker.evaluate({"extra": extra}) for extra, used in wanted.items() if used):
-            lines.append(str(requirement))
-    return lines + config.launch.packages
+def _tar(members: Mapping[str, bytes]) -> bytes:
+    """With no times or owners in it, so that the same files give the same bytes."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, content in sorted(members.items()):
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()

@@ -6,10 +6,14 @@ from typing import Literal, NamedTuple
 
 from olmo_rl.errors import UsageError
 from olmo_rl.launch import folders
-from olmo_rl.launch.bundle import Bundle, uses_wandb, validate
+from olmo_rl.launch.bundle import Bundle, validate
+from olmo_rl.launch.commands import judge_server
 from olmo_rl.launch.layout import plan_layout
+from olmo_rl.launch.packages import job_packages
+from olmo_rl.launch.secrets import customary_variables
 from olmo_rl.launch.stacks import choose_stack, known_cuda
-from olmo_rl.run.config import BaseRunConfig
+from olmo_rl.rewards.judge.client import URL_VARIABLES
+from olmo_rl.run.config import BaseRunConfig, RunConfig
 
 Status = Literal["passed", "failed", "not checkable"]
 _Finding = tuple[Status, str]
@@ -37,6 +41,8 @@ def offline_checks(config: BaseRunConfig, recipe: Path | None = None) -> list[Ch
         _run("CUDA stack", _stack, config),
         _run("save folder", _save_folder, config),
         _run("files", lambda config: _files(config, recipe), config),
+        _run("packages", _packages, config),
+        _run("judge", _judge, config),
         _run("secrets", _secrets, config),
         Check("workspace", "not checkable", "Beaker knows the budget and the image; `launch` asks as it submits."),
         Check("machines", "not checkable", "`launch --doctor` tries the drivers, kernels and network on the cluster."),
@@ -75,6 +81,8 @@ def _stack(config: BaseRunConfig) -> _Finding:
 
 
 def _save_folder(config: BaseRunConfig) -> _Finding:
+    if "://" in config.trainer.save_folder:
+        raise UsageError("A job's nodes meet in its save folder, which cannot be a URL. Give a folder on Weka.")
     folder = folders.save_folder(config)
     if folders.on_mount(folder, config):
         return "passed", f"{folder} is on Weka."
@@ -100,10 +108,31 @@ def _files(config: BaseRunConfig, recipe: Path | None) -> _Finding:
     if path and "://" not in path and not folders.on_mount(path, config):
         raise UsageError(f"The job will not find trainer.load_path, {path}. Put it on a mount of launch.weka.")
     bundle = Bundle(config, plan_layout(config), recipe)
-    return "passed", f"{len(bundle.carried)} local files go with the job. Weka and the hub were not looked at."
+    return "passed", f"{len(bundle.files)} local files go with the job. Weka and the hub were not looked at."
+
+
+def _packages(config: BaseRunConfig) -> _Finding:
+    job_packages(config, plan_layout(config), choose_stack(config.launch))
+    if config.launch.packages:
+        return "not checkable", "The job resolves launch.packages when it builds its environment."
+    return "passed", "The job needs only what olmo-rl pins."
+
+
+def _judge(config: BaseRunConfig) -> _Finding:
+    if judge_server(config) is not None:
+        return "not checkable", "The job starts the judge's server; its memory is not rehearsed."
+    judge = config.data_loader.rewards.judge if isinstance(config, RunConfig) else None
+    if judge is None or not judge.model:
+        return "passed", "The run has none."
+    if judge.url or any(name in {**config.launch.env, **config.launch.secrets} for name in URL_VARIABLES):
+        return "not checkable", "The judge's server is not the job's own."
+    raise UsageError(
+        f"The judge {judge.model} has no server. Give --launch.judge.gpus=N to start one beside the run, or name one "
+        "with data_loader.rewards.judge.url."
+    )
 
 
 def _secrets(config: BaseRunConfig) -> _Finding:
-    if config.launch.secrets or uses_wandb(config):
+    if config.launch.secrets or "WANDB_API_KEY" in customary_variables(config):
         return "not checkable", "Only the workspace knows its secrets; `launch` looks for them as it submits."
     return "passed", "The job requires none."

@@ -43,14 +43,10 @@ def engine_of(config: BaseRunConfig) -> EngineConfig | None:
     return config.data_loader.engine if isinstance(config, RunConfig) else None
 
 
-def learner_of(config: BaseRunConfig) -> LearnerConfig:
-    return vars(config)["train_module"]
-
-
 def plan_layout(config: BaseRunConfig) -> Layout:
     """The fewest nodes, and then the fewest GPUs a node, that `config.launch` allows."""
     launch, engine, learners = config.launch, engine_of(config), config.launch.learners
-    shard_count(learner_of(config), learners)
+    shard_count(config.train_module, learners)
     if engine and engine.ray_address:
         raise UsageError("A Beaker job starts its own Ray: remove data_loader.engine.ray_address.")
     if launch.nodes is not None and launch.nodes < len(learners):
@@ -82,21 +78,37 @@ def plan_layout(config: BaseRunConfig) -> Layout:
     )
 
 
+def plan_evaluation(config: BaseRunConfig) -> Layout:
+    """One node, with as many GPUs as the run's engines have, as far as a node has them."""
+    if not isinstance(config, RunConfig) or not config.eval.sets:
+        raise UsageError("There is nothing to evaluate on. Name a benchmark, as in --eval aime2025, or set eval.sets.")
+    engine, gpus = config.data_loader.engine, config.launch.gpus
+    if gpus is None:
+        gpus = min(engine.count, NODE_GPUS // engine.tensor_parallel) * engine.tensor_parallel
+    return Layout(1, gpus, [1], engine_gpus=gpus, ray=False)
+
+
 def _needs_own_place(engine: EngineConfig | None) -> bool:
     return engine is not None and not (engine.take_turns and engine.count * engine.tensor_parallel == 1)
 
 
 def shard_count(learner: LearnerConfig, learners: list[int]) -> int:
     """Over how many learners one copy of the model is divided. Refuses what the job would, after its wait in line."""
-    world, tp, dp = sum(learners), learner.tp_degree, learner.dp_config
-    if world % tp:
-        raise UsageError(f"train_module.tp_config.degree is {tp}, which does not divide the {world} learner(s).")
+    world, dp = sum(learners), learner.dp_config
+    data_parallel = learner.data_parallel_size(world)
+    if dp is not None and dp.name == "ddp":
+        return 1
     if dp is None or dp.name != "hsdp" or world == 1:
-        return 1 if dp is not None and dp.name == "ddp" else world
-    replicas = dp.num_replicas or (math.ceil(world / tp / dp.shard_degree) if dp.shard_degree else len(learners))
-    if replicas < 1 or replicas * (dp.shard_degree or world // tp // replicas) * tp != world:
+        return world
+    if dp.num_replicas:
+        replicas = dp.num_replicas
+    elif dp.shard_degree:
+        replicas = math.ceil(data_parallel / dp.shard_degree)
+    else:
+        replicas = len(learners)
+    if replicas < 1 or replicas * (dp.shard_degree or data_parallel // replicas) != data_parallel:
         raise UsageError(
             f"train_module.dp_config's num_replicas ({dp.num_replicas}) and shard_degree ({dp.shard_degree}) do not "
-            f"fit the {world // tp} data-parallel learners of launch.learners."
+            f"fit the {data_parallel} data-parallel learners of launch.learners."
         )
     return world // replicas

@@ -1,14 +1,17 @@
 """The only place that talks to Beaker."""
 
-import secrets
+import uuid
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
 import requests
 from beaker import Beaker, exceptions
 
-from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.errors import RunError, UsageError
+from olmo_rl.launch.experiment import check_continues
 from olmo_rl.launch.job import ARCHIVE, Job
+from olmo_rl.launch.secrets import find_secrets
 
 CONNECT_SECONDS = 20.0
 
@@ -16,22 +19,17 @@ CONNECT_SECONDS = 20.0
 class Submitted(NamedTuple):
     url: str
     save_folder: str
+    secrets: dict[str, str]
+    """Those that were attached by convention, by their variables."""
 
 
 def submit(job: Job) -> Submitted:
     # OLMo-core's `get_beaker_client` would erase the user's default workspace when none is given.
-    chosen = {"default_workspace": job.beaker.workspace} if job.beaker.workspace else {}
+    workspace = job.config.launch.workspace
+    chosen = {"default_workspace": workspace} if workspace else {}
     try:
         with Beaker.from_env(check_for_upgrades=False, **chosen) as beaker:
-            _check_connection(beaker.config.rpc_address)
-            _check_workspace(beaker, job)
-            _upload(beaker, job)
-            spec = job.spec(beaker.user_name)
-            try:
-                workload = beaker.experiment.create(name=job.beaker.name, spec=spec)
-            except exceptions.BeakerExperimentConflict:
-                workload = beaker.experiment.create(name=f"{job.beaker.name}-{secrets.token_hex(3)}", spec=spec)
-            return Submitted(beaker.workload.url(workload), job.save_folder(beaker.user_name))
+            return _submit(beaker, job)
     except exceptions.BeakerConfigurationError as error:
         raise UsageError(f"Beaker is not set up here ({error}). Set BEAKER_TOKEN; --dry-run needs none.") from None
     except exceptions.BeakerWorkspaceNotSet:
@@ -50,6 +48,23 @@ def submit(job: Job) -> Submitted:
         raise RunError(f"Beaker did not take the job: {error}") from None
 
 
+def _submit(beaker: Beaker, job: Job) -> Submitted:
+    _check_connection(beaker.config.rpc_address)
+    _check_workspace(beaker, job)
+    user = beaker.user_name
+    secrets = find_secrets(job.config, user, [secret.name for secret in beaker.secret.list()])
+    if job.task != "eval":
+        # Where this machine has Weka too, the job need not wait in line to be refused.
+        check_continues(job.bundle.config, Path(job.save_folder(user)))
+    _upload(beaker, job)
+    spec = job.spec(user, secrets)
+    try:
+        workload = beaker.experiment.create(name=job.name, spec=spec)
+    except exceptions.BeakerExperimentConflict:
+        workload = beaker.experiment.create(name=f"{job.name}-{uuid.uuid4().hex[:6]}", spec=spec)
+    return Submitted(beaker.workload.url(workload), job.save_folder(user), secrets)
+
+
 def _check_connection(address: str) -> None:
     """Beaker's client tries a server that does not answer for ever, in silence."""
     with grpc.secure_channel(address, grpc.ssl_channel_credentials()) as channel:
@@ -61,23 +76,15 @@ def _check_connection(address: str) -> None:
 
 def _check_workspace(beaker: Beaker, job: Job) -> None:
     workspace = beaker.workspace.get()
-    if job.beaker.budget is None and not workspace.budget_id:
+    if job.config.launch.budget is None and not workspace.budget_id:
         raise UsageError(f"The workspace {workspace.name} has no budget of its own. Give --launch.budget=ORG/NAME.")
-    beaker.image.get(job.beaker.beaker_image)
-    # Upstream's check reads each value. A listing has names only, in which Beaker ignores letter case.
-    known = [secret.name for secret in beaker.secret.list()] if job.beaker.env_secrets else []
-    for wanted in job.beaker.env_secrets:
-        if wanted.secret.lower() not in map(str.lower, known):
-            raise UsageError(
-                f"The workspace {workspace.name} lacks the secret that launch.secrets.{wanted.name} names. "
-                f"Store it with `beaker secret write`. {suggest(wanted.secret, known) if known else ''}"
-            )
+    beaker.image.get(job.image)
 
 
 def _upload(beaker: Beaker, job: Job) -> None:
     """The name is a hash of the content, so a whole dataset of that name is the right one."""
     try:
-        dataset = beaker.dataset.create(job.dataset, budget=job.beaker.budget, commit=False)
+        dataset = beaker.dataset.create(job.dataset, budget=job.config.launch.budget, commit=False)
     except exceptions.BeakerDatasetConflict:
         dataset = beaker.dataset.get(f"{beaker.user_name}/{job.dataset}")
     if not dataset.HasField("committed"):

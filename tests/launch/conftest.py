@@ -1,9 +1,12 @@
 import json
 import os
+import tempfile
 
 import pytest
 
 from olmo_rl.cli.main import main
+from olmo_rl.rehearsal.step import StepMemory
+from tests.launch.container import Container
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +41,16 @@ def beaker(_server, no_real_beaker, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def launch(capsys):
+def container(beaker, tmp_path):
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Container(beaker, tmp_path, scratch)
+
+
+@pytest.fixture
+def launch(capsys, monkeypatch):
     """Runs the command, and returns its standard output and error."""
+    # Measuring a large model takes many seconds, and has tests of its own.
+    monkeypatch.setattr("olmo_rl.rehearsal.report.measure", lambda *_, **__: StepMemory(*[0] * len(StepMemory._fields)))
 
     def run(*arguments, status=0):
         code = main(["launch", *map(str, arguments)])

@@ -27,6 +27,8 @@ class StandIn(beaker_pb2_grpc.BeakerServicer):
         self.requests = []
         self.budget = "budget-id"
         self.refusal = None
+        self.secrets = ["ADA_WANDB"]
+        self.descriptions = []
 
     def ResolveOrganizationName(self, request, context):
         return pb2.ResolveOrganizationNameResponse(organization_id="ai2")
@@ -56,7 +58,7 @@ class StandIn(beaker_pb2_grpc.BeakerServicer):
         return pb2.GetUserResponse(user=pb2.User(id=USER, name=USER))
 
     def ListSecrets(self, request, context):
-        return pb2.ListSecretsResponse(secrets=[pb2.Secret(name="ADA_WANDB")])
+        return pb2.ListSecretsResponse(secrets=[pb2.Secret(name=name) for name in self.secrets])
 
     def ResolveDatasetName(self, request, context):
         assert request.author_name == USER
@@ -68,6 +70,10 @@ class StandIn(beaker_pb2_grpc.BeakerServicer):
 
     def GetWorkload(self, request, context):
         return pb2.GetWorkloadResponse(workload=pb2.Workload(experiment=pb2.Experiment(id=request.workload_id)))
+
+    def UpdateWorkload(self, request, context):
+        self.descriptions.append(request.description)
+        return pb2.UpdateWorkloadResponse()
 
     def http(self, method, path, name, body):
         self.requests.append((method, path))

@@ -1,18 +1,17 @@
-"""Runs the command that the stand-in server was given, in an image that has the dependencies but no olmo-rl."""
+"""Runs the command that the stand-in server was given."""
 
+import contextlib
 import importlib.util
 import json
 import subprocess
-import sysconfig
-import tempfile
-import venv
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 import pytest
 
 from olmo_rl.cli.main import main
-from tests.launch.replicas import Replicas
+from tests.launch.stand_in import TOKEN
 
 RECIPE = """
 import os
@@ -45,64 +44,103 @@ def recipe():
 """
 
 
-@pytest.fixture
-def scratch():
-    """Shorter than `tmp_path`, since Unix sockets go in it."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield folder
-
-
 @pytest.mark.timeout(600)
-def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, tmp_path, scratch):
+def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, container, tmp_path):
     if not all(map(importlib.util.find_spec, ("ray", "wandb"))):
         pytest.skip("needs ray and wandb")
-    home, weka, image = tmp_path / "home", tmp_path / "weka", tmp_path / "image"
+    home, weka = tmp_path / "home", tmp_path / "weka"
     home.mkdir()
     (home / "mine.py").write_text(RECIPE)
     (home / "wording.py").write_text("FILE = 'package.txt'")
     launch(
         *(home / "mine.py", f"--launch.weka.data={weka}", "--launch.gpus=0", "--launch.learners=[1,1]"),
         *("--data_loader.engine.ray", "--steps=15", "--save-every=100", "--launch.env.OMP_NUM_THREADS=1"),
-        *("--trainer.callbacks.wandb.enabled", "--launch.env.WANDB_MODE=offline"),
+        *("--trainer.callbacks.wandb.enabled", "--launch.env.WANDB_MODE=offline", "--launch.description=Digits"),
     )
     home.rename(tmp_path / "gone")
+    run, identity = container.save_folder, {"BEAKER_TOKEN": TOKEN, "BEAKER_WORKLOAD_ID": "job"}
 
-    venv.create(image)
-    (packages,) = image.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    assert subprocess.run([image / "bin/python", "-Ic", "import olmo_rl.cli"], capture_output=True).returncode == 1
-
-    (task,) = beaker.experiments["tiny"]["tasks"]
-    (mount,) = (mount for mount in task["datasets"] if "beaker" in mount["source"])
-    for name, content in beaker.datasets[mount["source"]["beaker"].removeprefix("ada/")].items():
-        (tmp_path / name).write_bytes(content)
-    # Only a container could put the dataset at its mount path.
-    command = task["command"] + [
-        str(tmp_path / Path(word).name) if Path(word).parent == Path(mount["mountPath"]) else word
-        for word in task["arguments"]
-    ]
-    variables = {variable["name"]: variable["value"] for variable in task["envVars"]}
-    variables |= {"PATH": f"{image}/bin:/usr/bin:/bin", "PIP_NO_INDEX": "1", "TMPDIR": scratch}
-    run = weka / "olmo-rl/ada/runs/tiny"
-
-    def metrics():
-        text = (run / "metrics.jsonl").read_text() if (run / "metrics.jsonl").exists() else ""
-        return [row for row in map(json.loads, text.split("\n")[:-1]) if row["step"]]
-
-    with Replicas(command, task["replicas"], tmp_path, **variables, AWAIT_PREEMPTION="1") as job:
-        job.until(lambda: len(metrics()) >= 3)
+    with container.start(AWAIT_PREEMPTION="1", **identity) as job:
+        job.until(lambda: len(container.metrics()) >= 3)
         job.processes[1].terminate()
         assert job.statuses() == [143, 143]
-    before = metrics()
+        assert job.output().count("installing the job's packages") == 1
+    before = container.metrics()
     assert (run / f"step{before[-1]['step']}").is_dir() and before[-1]["step"] < 15
+    assert beaker.descriptions[-1] == f"[interrupted, step {before[-1]['step']} of 15] Digits"
 
-    with Replicas(command, task["replicas"], tmp_path, **variables) as job:
+    (run / "wandb-link.txt").write_text("LINK\n")  # An offline W&B run has none.
+    with container.start(**identity) as job:
         assert job.statuses() == [0, 0]
-    rows = metrics()
+        assert "installing" not in job.output()
+    assert beaker.descriptions[-1] == "[finished, step 15 of 15] Digits LINK"
+    rows = container.metrics()
     assert [row["step"] for row in rows] == list(range(1, 16))
     assert all(old.items() <= new.items() for old, new in zip(before, rows, strict=False))  # It adds the time to load.
     assert fmean(row["scores"] for row in rows[-3:]) > fmean(row["scores"] for row in rows[:3]) + 0.3
     assert main(["audit", str(run)]) == 0
-    assert Path((run / "package.txt").read_text()).is_relative_to(scratch)
+    assert Path((run / "package.txt").read_text()).parent.parent.name == "lib"
+    assert {file.name for file in run.glob("job-files/*/*.py")} >= {"mine.py", "wording.py"}
+    assert (tmp_path / "root/.cache/torch/kernels").is_dir()
     sessions = list({file.resolve() for file in run.rglob("run-*.wandb")})
     assert len(sessions) == 2 and sessions[0].name == sessions[1].name
+
+
+DRIVER = """
+int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--launch.cuda=13"], "for CUDA 12.8, is too old for the job's CUDA 13. Launch with --launch.cuda=12"),
+        (["--launch.gpus=2"], "finds only 1"),
+    ],
+)
+def test_a_job_that_cannot_use_its_gpus_stops_before_it_installs(launch, container, tmp_path, flags, message):
+    """The driver is a library that answers as jupiter's would."""
+    compiled = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(compiled, input=DRIVER, text=True, check=True)
+    launch("tiny", f"--launch.weka.data={tmp_path}/weka", *flags)
+    with container.start(LD_LIBRARY_PATH=str(tmp_path)) as job:
+        assert job.statuses() == [1] and message in job.output()
+    assert not (tmp_path / "weka").exists()
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_one_node_is_examined_trains_on_loopback_and_is_evaluated(launch, container, tmp_path, monkeypatch):
+    (tmp_path / "sums.jsonl").write_text('{"prompt": "1 + 1", "answer": 2}\n{"prompt": "2 + 2", "answer": 4}\n')
+    job_flags = [f"--launch.weka.data={tmp_path}/weka", "--launch.gpus=0", "--launch.env.OMP_NUM_THREADS=1"]
+    flags = ["tiny", *job_flags, "--launch.learners=2", "--steps=2", "--trainer.callbacks.export.every=1"]
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")  # The job itself must see to this.
+    launch(*flags, "--doctor")
+    with container.start() as job:
+        assert job.statuses() == [0] and '"first_failure": null' in job.output()
+    run = container.save_folder
+    assert not list(run.iterdir())
+
+    launch(*flags)
+    with container.start() as job:
+        addresses = set()
+        job.until(lambda: addresses.update(listening(job)) or job.processes[0].poll() is not None)
+        assert job.statuses() == [0] and addresses == {"127.0.0.1"}
+
+    launch(*flags, "--eval", "sums.jsonl", "--eval.samples=3")
+    with container.start() as job:
+        assert job.statuses() == [0]
+        lines = [json.loads(line) for line in job.output().splitlines() if line.startswith("{")]
+    found = [(line["model"], line["problems"], line["samples"]) for line in lines]
+    assert found == [("step000001", 2, 3), ("step000002", 2, 3)]
+    assert len(list(run.glob("hf-eval/step*/sums*/samples.jsonl"))) == 2
+
+
+def listening(job):
+    addresses = set()
+    for process in job.left():
+        with contextlib.suppress(psutil.Error):
+            addresses |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+    return addresses

@@ -1,9 +1,10 @@
 import pytest
 
 from olmo_rl.launch.layout import Layout, plan_layout
-from olmo_rl.launch.memory import GIB, estimate, model_sizes
-from olmo_rl.launch.node import engine_gpus
+from olmo_rl.launch.node.manifest import Manifest
+from olmo_rl.launch.node.variables import divide_gpus, learner_variables, network_variables
 from olmo_rl.recipes.catalog import load_recipe
+from olmo_rl.rehearsal.step import measure
 from olmo_rl.run.overrides import override
 
 QWEN = "qwen3-4b-dapo-math"
@@ -26,6 +27,9 @@ ENGINE = "data_loader.engine"
         ("olmo3-7b-math", {}, Layout(4, 8, [8], 24, True)),
         ("one-gpu", {}, Layout(1, 1, [1], 0, False)),
         ("one-gpu", {f"{ENGINE}.take_turns": False}, Layout(1, 2, [1], 1, False)),
+        ("one-gpu", {"launch.judge.gpus": 2}, Layout(1, 3, [1], 0, False, 2)),
+        (QWEN, {"launch.judge.gpus": 4}, Layout(2, 6, [4], 4, True, 4)),
+        ("olmo3-7b-math", {"launch.judge.gpus": 4, f"{ENGINE}.count": 20}, Layout(4, 8, [8], 20, True, 4)),
         ("tiny", {"launch.gpus": 0, "launch.learners": [1, 1]}, Layout(2, 0, [1, 1], 0, False)),
     ],
 )
@@ -33,39 +37,37 @@ def test_layouts(recipe, changes, expected):
     assert plan_layout(override(load_recipe(recipe), changes)) == expected
 
 
-def test_engines_get_the_gpus_after_the_learners():
-    assert engine_gpus({"BEAKER_ASSIGNED_GPU_COUNT": "8"}, 6) == ["6", "7"]
-    assert engine_gpus({"BEAKER_ASSIGNED_GPU_COUNT": "3", "CUDA_VISIBLE_DEVICES": "5,GPU-a,2"}, 1) == ["GPU-a", "2"]
-    assert engine_gpus({"BEAKER_ASSIGNED_GPU_COUNT": "0"}, 2) == []
+def test_a_nodes_gpus_go_to_learners_then_engines_then_the_judge():
+    gpus = divide_gpus(["5", "GPU-a", "2", "3"], learners=1, judge=1)
+    assert gpus == (["5"], ["GPU-a", "2"], ["3"])
+    assert learner_variables(Manifest("train", [1]), gpus, {}) == {
+        "NUM_NODES": "1",
+        "CUDA_VISIBLE_DEVICES": "5,GPU-a,2",
+        "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    }
+    alone = divide_gpus(["0"], learners=1, judge=0)
+    assert learner_variables(Manifest("train", [1], engine_shares_gpu=True), alone, {}) == {"NUM_NODES": "1"}
+    assert learner_variables(Manifest("train", [1]), alone, {"PYTORCH_CUDA_ALLOC_CONF": ""}) == {"NUM_NODES": "1"}
 
 
-def test_the_estimate_of_qwen3_4b_by_hand():
-    config = load_recipe(QWEN)
-    learner, engine = estimate(config, plan_layout(config), model_sizes(config.model.name, download=False))
-    layer = 2 * 2560 * 4096 + 2 * 2560 * 1024 + 3 * 2560 * 9728 + 2 * 2560 + 2 * 128
-    parameters = 151936 * 2560 + 36 * layer + 2560
-    assert learner.parts["weights"] + learner.parts["gradients and Adam"] == 16 * parameters / 4
-    assert engine.parts["weights"] == 2 * parameters
-    assert engine.parts["cache of one sequence"] == 2 * 36 * 2 * 8 * 128 * 10240
-    assert engine.room == 72 * GIB
-
-
-@pytest.mark.parametrize("recipe", [QWEN, "olmo3-7b-math", "one-gpu"])
-def test_the_recipes_fit(launch, recipe):
-    _, err = launch(recipe, "--dry-run")
-    assert "Each learner's GPU: about" in err and "Each engine's GPU" in err and "warning" not in err
+def test_one_node_keeps_to_loopback_and_several_use_infiniband():
+    host = {"BEAKER_NODE_HOSTNAME": "jupiter-cs-aus-101"}
+    assert network_variables("127.0.0.1", 1, host) == {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    assert network_variables("127.0.0.1", 2, host)["NCCL_SOCKET_IFNAME"] == "ib"
+    assert "NCCL_SOCKET_IFNAME" not in network_variables("127.0.0.1", 2, host | {"NCCL_SOCKET_IFNAME": "eth0"})
 
 
 @pytest.mark.parametrize(
-    ("argument", "warning"),
+    ("flags", "line"),
     [
-        ("--launch.learners=1", "may not fit. Raise launch.learners"),
-        ("--model=qwen3_32B", "may not fit"),
-        ("--data_loader.engine.gpu_memory=0.1", "may not fit. Raise data_loader.engine.tensor_parallel"),
-        ("--model=nobody/unknown", "no memory estimate"),
-        ("--model=/weka/oe-adapt-default/model", "no memory estimate"),
-        ("--launch.gpus=6", "4 GPU(s) would be idle"),
+        ([], "The rehearsal passes."),
+        (["--launch.gpu_gib=2"], "warning: learner memory, failed: A pack of"),
+        (["--model=/weka/data/model"], "warning: memory, not checkable"),
+        (["--launch.gpus=3"], "warning: 2 GPU(s) would be idle"),
+        (["--launch.cuda=13"], "warning: CUDA 13 is not known to suit ai2/jupiter"),
     ],
 )
-def test_warnings(launch, argument, warning):
-    assert warning in launch(QWEN, argument, "--dry-run")[1]
+def test_launch_reports_the_rehearsal_and_its_doubts(launch, monkeypatch, flags, line):
+    monkeypatch.setattr("olmo_rl.rehearsal.report.measure", measure)
+    _, err = launch("tiny", "--launch.weka.data=/weka/data", *flags, "--dry-run")
+    assert line in err and ("warning" in err) == ("warning" in line)

@@ -4,14 +4,27 @@ import io
 import json
 import socket
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import olmo_rl
+from olmo_rl.cli.main import main
+from olmo_rl.launch.experiment import record_launch
+from olmo_rl.launch.packages import JOB_EXTRAS
+from olmo_rl.launch.stacks import STACKS
+from olmo_rl.recipes.catalog import load_recipe
+from tests.conftest import ROOT
 
 QWEN = "qwen3-4b-dapo-math"
 WEKA = "--launch.weka.data=/weka/data"
+HOME = "/weka/oe-adapt-default/olmo-rl/ada"
+HOUR = 3600 * 10**9
 
 
 def archive_of(beaker):
@@ -20,10 +33,15 @@ def archive_of(beaker):
         return {member.name: tar.extractfile(member).read() for member in tar}
 
 
+def dry_task(launch, *arguments):
+    (task,) = json.loads(launch(*arguments, "--dry-run")[0])["tasks"]
+    return task
+
+
 def test_the_dry_run_is_what_is_submitted(launch, request, monkeypatch):
     arguments = [
         *("olmo3-7b-math", "--launch.workspace=ai2/lab", "--launch.budget=ai2/research", "--launch.priority=high"),
-        *("--launch.retries=2", "--launch.image=ada/mine", "--launch.env.NCCL_DEBUG=WARN"),
+        *("--launch.retries=2", "--launch.image=ada/mine", "--launch.env.OMP_NUM_THREADS=4"),
         *("--launch.secrets.WANDB_API_KEY=ada_wandb", "--trainer.callbacks.wandb.enabled"),
     ]
     with monkeypatch.context() as offline:
@@ -38,14 +56,16 @@ def test_the_dry_run_is_what_is_submitted(launch, request, monkeypatch):
     assert url == f"{beaker.address}/ex/olmo3-7b-math\n"
     (task,) = spec["tasks"]
     assert (spec["budget"], spec["retry"]) == ("ai2/research", {"allowedTaskRetries": 2})
-    assert task["context"] == {"priority": "high", "preemptible": True}
+    assert task["context"] == {"priority": "high", "minRuntime": HOUR, "autoResume": True}
     assert task["constraints"] == {"cluster": ["ai2/jupiter", "ai2/ceres"]}
     assert (task["image"], task["replicas"], task["resources"]["gpuCount"]) == ({"beaker": "ada/mine"}, 4, 8)
     assert (
         task["leaderSelection"] and task["hostNetworking"] and task["propagateFailure"] and task["propagatePreemption"]
     )
     assert {"name": "WANDB_API_KEY", "secret": "ada_wandb"} in task["envVars"]
-    assert [variable["value"] for variable in task["envVars"] if variable["name"] == "NCCL_DEBUG"] == ["WARN"]
+    variables = {variable["name"]: variable.get("value") for variable in task["envVars"]}
+    assert (variables["NCCL_DEBUG"], variables["OMP_NUM_THREADS"]) == ("WARN", "4")
+    assert (variables["HF_HOME"], variables["OLMO_RL_ENVIRONMENTS"]) == (f"{HOME}/huggingface", f"{HOME}/environments")
     (dataset,) = beaker.committed
     assert {mount["mountPath"]: mount["source"] for mount in task["datasets"]} == {
         "/olmo-rl": {"beaker": f"ada/{dataset}"},
@@ -102,7 +122,7 @@ def test_the_users_files_go_with_the_job(launch, beaker, tmp_path):
     assert files[str(Path("work", local))].decode() == sources["data $HOME.jsonl"]
     assert mounted == "/weka/data/absent-here.jsonl"
     assert str(Path("work", config["data_loader"]["rewards"]["verifiers"]["digits"].removesuffix(":score"))) in files
-    assert files["requirements.txt"].endswith(b"\nsympy>=1") and b"vllm" not in files["requirements.txt"]
+    assert files["requirements.txt"].endswith(b"\nsympy>=1")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +140,19 @@ def test_the_users_files_go_with_the_job(launch, beaker, tmp_path):
         ([QWEN, "--train_module.tp_config.degree=3"], "does not divide the 4"),
         ([QWEN, "--train_module.dp_config={name: hsdp, shard_degree: 3}"], "shard_degree (3)"),
         ([QWEN, "--data_loader.engine.ray_address=127.0.0.1:1"], "starts its own Ray"),
-        ([QWEN, "--trainer.callbacks.wandb.enabled"], "--launch.secrets.WANDB_API_KEY"),
+        (
+            [QWEN, "--launch.clusters=[ai2/jupiter,ai2/holmes]"],
+            "ai2/jupiter takes CUDA 12 and ai2/holmes takes CUDA 13",
+        ),
+        ([QWEN, "--launch.min_runtime=60"], "with its unit"),
+        ([QWEN, "--save-folder=s3://bucket/run"], "cannot be a URL"),
+        ([QWEN, "--launch.timeout=0"], "above 0"),
+        ([QWEN, "--launch.shared_memory=lots"], "such as 10GiB"),
+        ([QWEN, "--launch.nodes=2", "--launch.hostnames=[ceres-1]"], "launch.hostnames names 1"),
+        ([QWEN, "--launch.packages=torch==2.9"], "pins torch"),
+        ([QWEN, "--launch.judge.gpus=2"], "judge.model, which is not set"),
+        ([QWEN, "--data_loader.rewards.judge.model=Qwen/Qwen3-32B"], "has no server"),
+        (["tiny", WEKA, "--eval"], "nothing to evaluate on"),
         ([QWEN, "--data=/elsewhere/rows.jsonl"], "no file"),
         ([QWEN, "--model=/elsewhere/model"], "will not find /elsewhere/model"),
         ([QWEN, "--trainer.load_path=/elsewhere/step5"], "trainer.load_path"),
@@ -144,7 +176,11 @@ def test_a_secrets_value_is_refused_and_not_repeated(launch, key):
 
 def test_a_job_that_is_not_preemptible_may_save_among_its_results(launch):
     (task,) = json.loads(launch("tiny", "--launch.preemptible=false", "--dry-run")[0])["tasks"]
-    assert task["arguments"][-1] == "/results/runs/tiny" and task["context"]["preemptible"] is False
+    assert task["arguments"][-1] == "/results/runs/tiny" and task["context"] == {
+        "priority": "normal",
+        "minRuntime": 8 * HOUR,
+        "autoResume": False,
+    }
 
 
 def test_large_local_files_are_refused(launch, monkeypatch, tmp_path):
@@ -157,6 +193,7 @@ def test_large_local_files_are_refused(launch, monkeypatch, tmp_path):
     ("argument", "message"),
     [
         ("--launch.workspace=ai2/other", "no workspace ai2/other"),
+        ("--trainer.callbacks.wandb.enabled", "beaker secret write ada_WANDB_API_KEY"),
         ("--launch.image=ada/absent", "no image ada/absent"),
         ("--launch.secrets.WANDB_API_KEY=ADA_WANDD", "Did you mean 'ADA_WANDB'"),
     ],
@@ -191,7 +228,8 @@ def test_an_installed_wheel_needs_no_checkout(launch, beaker, monkeypatch, tmp_p
     (package / "__init__.py").write_text("# as installed")
     (package / "constraints.txt").write_text("torch==1")
     monkeypatch.setattr("olmo_rl.launch.bundle.PACKAGE", package)
-    launch(QWEN)
+    monkeypatch.setattr("olmo_rl.launch.packages.PACKAGE", package)
+    launch(QWEN, "--launch.gpus=0")
     files = archive_of(beaker)
     assert (files["lib/olmo_rl/__init__.py"], files["constraints.txt"]) == (b"# as installed", b"torch==1")
 
@@ -199,10 +237,105 @@ def test_an_installed_wheel_needs_no_checkout(launch, beaker, monkeypatch, tmp_p
 def test_a_reward_model_needs_no_engines(launch, beaker, tmp_path):
     (tmp_path / "pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
     _, err = launch("reward-model", WEKA, "--model=qwen3_0_6B", "--data=pairs.jsonl", "--launch.learners=2")
-    assert "1 node(s) of 2 GPU(s), for 2 learner(s)." in err and "Each learner's GPU" in err and "engine" not in err
+    assert "1 node(s) of 2 GPU(s), for 2 learner(s)." in err and "learner memory" in err and "engine" not in err
     assert any(name.endswith("/pairs.jsonl") for name in archive_of(beaker))
 
 
 def test_a_bucket_can_be_replaced(launch):
     (task,) = json.loads(launch(QWEN, "--launch.weka={}", WEKA, "--dry-run")[0])["tasks"]
     assert [mount["mountPath"] for mount in task["datasets"]] == ["/olmo-rl", "/weka/data"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "build", "torch"),
+    [
+        ([], "cu129", "2.13.0+cu129"),
+        (["--launch.clusters=[ai2/holmes]"], "cu130", "2.13.0"),
+        (["--launch.hostnames=[holmes-cs-7.example]"], "cu130", "2.13.0"),
+        (["--launch.clusters=[ai2/ceres,ai2/holmes]", "--launch.cuda=12"], "cu129", "2.13.0+cu129"),
+    ],
+)
+def test_the_stack_follows_from_the_clusters(launch, beaker, flags, build, torch):
+    launch(QWEN, *flags)
+    (task,), files = beaker.experiments[QWEN]["tasks"], archive_of(beaker)
+    assert build in task["image"]["beaker"] and f"torch=={torch}" in files["constraints.txt"].decode().split()
+    assert (b"%2Bcu129-cp38-abi3" in files["requirements.txt"]) == (build == "cu129")
+    assert json.loads(files["job.json"])["torch_backend"] == ("cu129" if build == "cu129" else None)
+
+
+@pytest.mark.parametrize("stack", STACKS.values(), ids=lambda stack: stack.name)
+def test_the_pins_cover_the_requirements_and_keep_to_the_tested_versions(stack):
+    """If this fails, run `make pins`."""
+    pins, project = stack.pins(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"] + [line for extra in JOB_EXTRAS for line in project["optional-dependencies"][extra]]
+    for requirement in map(Requirement, lines):
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier
+    for requirement in map(Requirement, (ROOT / "constraints.txt").read_text().split()):
+        assert requirement.name not in pins or pins[requirement.name] in requirement.specifier
+    assert len(pins) > 200 and all(map(Version, pins.values()))
+    assert stack.cuda == 13 or not [name for name in pins if name.endswith("cu13")]
+
+
+def test_a_pin_gives_way_to_the_users_version(launch, beaker):
+    launch(QWEN, "--launch.packages=[SymPy==1.13.3,tqdm]")
+    pins = archive_of(beaker)["constraints.txt"]
+    assert b"sympy==" not in pins and b"tqdm==" in pins
+
+
+def test_beakers_other_settings(launch, beaker):
+    flags = ["--launch.timeout=1d12h", "--launch.shared_memory=64GiB", "--launch.hostnames=[ceres-1,ceres-2]"]
+    launch(QWEN, *flags, "--launch.description=Try 2", "--launch.min_runtime=90 min", "--launch.auto_resume=false")
+    spec = beaker.experiments[QWEN]
+    (task,) = spec["tasks"]
+    assert (spec["description"], task["timeout"], task["resources"]["sharedMemory"]) == ("Try 2", 36 * HOUR, "64GiB")
+    assert task["constraints"] == {"hostname": ["ceres-1", "ceres-2"]}
+    assert task["context"] == {"priority": "normal", "minRuntime": 1.5 * HOUR, "autoResume": False}
+    assert "minRuntime" not in dry_task(launch, QWEN, "--launch.min_runtime=null")["context"]
+
+
+def test_the_users_own_secrets_are_attached(launch, beaker):
+    beaker.secrets = ["ADA_HF_TOKEN", "HF_TOKEN", "bob_BEAKER_TOKEN", "WANDB_API_KEY", "ada_OPENAI_API_KEY"]
+    _, err = launch(QWEN, "--trainer.callbacks.wandb.enabled")
+    (task,) = beaker.experiments[QWEN]["tasks"]
+    attached = {variable["name"]: variable["secret"] for variable in task["envVars"] if "secret" in variable}
+    assert attached == {"HF_TOKEN": "ADA_HF_TOKEN", "WANDB_API_KEY": "WANDB_API_KEY"} and "ADA_HF_TOKEN" in err
+
+
+def test_other_settings_get_another_folder(launch):
+    def folder(*flags):
+        return dry_task(launch, QWEN, *flags)["arguments"][-1]
+
+    rate, seed = "--train_module.optim.lr=2e-6", "--seed=7"
+    assert len({folder(), folder(rate), folder(seed), folder(rate, seed), folder("--steps=3")}) == 5
+    assert folder(rate, seed) == folder(seed, "--launch.priority=high", "--train_module.optim.lr=0.000002")
+    assert folder(rate, "--eval", "aime2024", "--eval.samples=4") == folder(rate, "--doctor") == folder(rate)
+    assert folder(rate, f"--save-folder=runs/{QWEN}") == folder("--seed=1") == folder()
+
+
+def test_a_folder_with_another_experiment_is_refused(launch, beaker, tmp_path):
+    run = tmp_path / "weka/run"
+    flags = ["tiny", f"--launch.weka.data={tmp_path}/weka", "--launch.gpus=0", f"--save-folder={run}"]
+    rate = "--train_module.optim.lr=0.5"
+    assert main(["train", "tiny", "--steps=1", f"--save-folder={run}"]) == 0
+    for record in (None, load_recipe("tiny")):
+        if record:
+            record_launch(record, run)
+        launch(*flags, "--steps=50", "--save-every=7")
+        assert "train_module.optim.lr: 0.01 -> 0.5" in launch(*flags, rate, status=2)[1]
+        launch(*flags, rate, "--launch.allow_changes")
+    assert len(beaker.experiments) == 4
+
+
+def test_the_dry_run_shows_the_config_and_what_differs(launch):
+    _, err = launch(QWEN, "--seed=7", "--dry-run")
+    shown, differs = err.split("The training config:")[1].split("What differs from the recipe:\n")
+    assert yaml.safe_load(shown)["data_loader"]["seed"] == 7 and differs.startswith("  data_loader.seed: 1 -> 7\n")
+
+
+def test_an_evaluation_takes_one_node_and_the_recipes_sampling(launch, beaker):
+    launch("olmo3-7b-math", "--eval", "aime2025", "math500")
+    (task,) = beaker.experiments["olmo3-7b-math-eval"]["tasks"]
+    assert task["resources"]["gpuCount"] == 8 and "replicas" not in task
+    plan = json.loads(archive_of(beaker)["evaluations.json"])
+    assert {"--data=allenai/aime_2025_openinstruct", "--samples=32", "--max-tokens=12288"} < {*plan["sets"]["aime2025"]}
+    assert list(plan["sets"]) == ["aime2025", "math500"] and "--engine.kind=vllm" in plan["engine"]

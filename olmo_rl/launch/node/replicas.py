@@ -20,7 +20,7 @@ from olmo_rl.errors import RunError
 
 POLL_SECONDS = 0.2
 JOIN_SECONDS = 1800.0
-"""Each replica installs its packages first."""
+"""A replica may have had to build the job's environment first."""
 _WELCOME = b"+"
 
 

@@ -1,0 +1,1 @@
+"""Tries each link that a run needs, on the machines themselves."""

@@ -1,0 +1,64 @@
+"""Which launches are the same experiment: the same command resumes one, and no other command does by accident.
+
+The launcher seldom sees Weka, so there are two guards. Changed settings give the default save folder another name,
+and the job refuses a folder that holds a run with other settings.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+from olmo_rl.errors import UsageError
+from olmo_rl.run.changes import Changes, describe_changes, find_changes
+from olmo_rl.run.config import BaseRunConfig
+from olmo_rl.run.config_file import config_json, read_config
+from olmo_rl.store.files import write_atomically
+from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.path_fields import map_paths
+
+LAUNCH_FILE = "launch.json"
+"""In the save folder: the config as it was last launched. The run's own config.json has values that the run chose."""
+
+# Where a run goes and how it is watched. They change nothing that it learns.
+_NOT_THE_EXPERIMENT = ("launch", "eval", "trainer.callbacks.wandb")
+# In a folder that was asked for by name, a run may also go on for longer, save otherwise, or have other engines.
+_MAY_CHANGE = (*_NOT_THE_EXPERIMENT, "trainer.max_duration", "trainer.callbacks", "data_loader.engine", "threads")
+
+
+def _without(changes: Changes, sections: tuple[str, ...]) -> Changes:
+    prefixes = tuple(f"{section}." for section in sections)
+    return {key: values for key, values in changes.items() if not f"{key}.".startswith(prefixes)}
+
+
+def own_save_folder(recipe: BaseRunConfig, config: BaseRunConfig) -> str:
+    """The recipe's folder, with a suffix that stands for the settings in which `config` differs from it."""
+    folder = config.trainer.save_folder
+    changed = {key: new for key, (_, new) in _without(find_changes(recipe, config), _NOT_THE_EXPERIMENT).items()}
+    if not changed:
+        return folder
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()
+    return f"{folder.rstrip('/')}-{digest[:8]}"
+
+
+def check_continues(config: BaseRunConfig, folder: Path) -> None:
+    """Refuses a folder in which another experiment has trained. `config` has the job's paths."""
+    run = RunFolder(folder)
+    if config.launch.allow_changes or not any(step > 0 for step in run.checkpoint_steps()):
+        return
+    if (folder / LAUNCH_FILE).exists():
+        found = find_changes(read_config(folder / LAUNCH_FILE), config)
+    elif run.config.exists():
+        # `olmo-rl train` wrote it, with paths of its own, and with values in place of what was left open.
+        earlier, now = (map_paths(each, lambda _, text: Path(text).name) for each in (read_config(run.config), config))
+        found = {key: [old, new] for key, (old, new) in find_changes(earlier, now).items() if new is not None}
+    else:
+        return
+    if changes := _without(found, _MAY_CHANGE):
+        raise UsageError(
+            f"{folder} holds a run with other settings:\n{describe_changes(changes)}\nFor a new experiment, give "
+            "another --save-folder. To continue that run with these settings, add --launch.allow_changes."
+        )
+
+
+def record_launch(config: BaseRunConfig, folder: Path) -> None:
+    write_atomically(folder / LAUNCH_FILE, config_json(config).encode())
