@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import yaml
-from olmo_core.config import Registrable
+from olmo_core.config import Config, Registrable
 from olmo_core.exceptions import OLMoConfigurationError
 
 from olmo_rl.errors import UsageError, suggest
@@ -29,7 +29,8 @@ class Typed(str):
 
 def encode(value: Any, hint: Any = Any) -> Any:
     """JSON-safe data. A dataclass is named only where the hint does not tell its class."""
-    if callable(value) or isinstance(value, Verifier):
+    is_function = callable(value) and not isinstance(value, Config)  # A loss's config can be called too.
+    if is_function or isinstance(value, Verifier):
         return function_name(value)
     if dataclasses.is_dataclass(value):
         cls = type(value)
