@@ -75,6 +75,7 @@ KINDS = {
         4 \text{ pm} =/= 4 \text{ am}""",
     "words": r"""
         dog =/= god
+        rust =/= ruts
         on =/= no
         Ann, Eli =/= Nan, Lei
         \text{Ira} =/= Ari
@@ -91,6 +92,8 @@ KINDS = {
         4 \text{ times a week} == 4
         7 \text{ moths} == 7
         5 apples == 5
+        5 \text{ ways to win} == 5
+        4.7 \text{ k}\Omega == 4.7
         30 \text{ miles per hour} == 30
         25 \text{ meters squared} == 25
         9.8 \, \text{m/s}^2 == 9.8
@@ -125,6 +128,7 @@ KINDS = {
     "equations": r"""
         x=4 == 4
         4=x == 4
+        x=4=y == 4
         3+4=7 == 7
         7 == 3+4=7
         x = \frac{6}{4} = 1.5 == \frac32
@@ -171,6 +175,7 @@ KINDS = {
         \sin 2x == 2\sin x\cos x
         \log_28 == 3
         \log 100 == 2
+        log2(8) + \Gamma(3) == 5
         \ln 4 == 2\ln 2
         \lfloor 7/2 \rfloor + \lceil \pi \rceil == 7
         |-3| + \gcd(12, 18) == 9
@@ -204,6 +209,7 @@ KINDS = {
         \mathbf{2}^{\mathbf{10}} == 1024
         \underline{\mathbf{x+1}} == 1+x
         {\bf 8} == 8
+        \textcolor[RGB]{1,2,3}{\mathbb{8}} == 8
         \pi\mathbf{r}^2 == r^2\pi
         __9__ == 9
         \text{$\frac{1}{2}$} == 0.5
@@ -280,6 +286,7 @@ KINDS = {
         D. -3 == -3
         12 == (C) 12
         (b) == B
+        \text{Option B} == \text{b}
         (C) 12 =/= (D) 12
         (C) 12 =/= (C) 13
         (C) 12 =/= 13

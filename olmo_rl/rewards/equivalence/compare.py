@@ -186,16 +186,19 @@ def _same_comparison(given: Comparison, wanted: Comparison) -> bool:
 
 
 def _result(equation: Equation) -> str:
-    """Its last side, unless that is only the name of the result, as in `5 = x`."""
-    first, last = equation.sides[0], equation.sides[-1]
-    return first if is_name(last) and first and not re.search("[a-zA-Z]", re.sub(r"\\\w+", "", first)) else last
+    """Its last side, unless that only names the number before it, as in `5 = x`."""
+    before, last = equation.sides[-2:]
+    return before if is_name(last) and before and not _has_variables(before) else last
+
+
+def _has_variables(text: str) -> bool:
+    return re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", text)) is not None
 
 
 def _states_a_result(equation: Equation) -> bool:
     """True of `x = 5`, `f(2) = 5` and `2 + 3 = 5`. In `2x + y = 5` the whole equation is the answer."""
     left = re.sub(r"_\w|_\{[^{}]*\}|(?<=[a-zA-Z'])\([^()]*\)", "", without_text_marks(equation.sides[0]))
-    has_variables = re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", left))
-    return not has_variables or not re.search(r"[\d+-]", left)
+    return not _has_variables(left) or not re.search(r"[\d+-]", left)
 
 
 def _holds(equation: Equation) -> bool:

@@ -182,6 +182,8 @@ class _Reader:
             return operations.power(self.argument(), operations.divide(sympy.Integer(1), degree))
         if token.startswith("\\") and token[1:] in operations.FUNCTIONS:
             return self.function(token[1:])
+        if token == r"\Gamma" and self.peek() == "(":
+            return operations.factorial(self.atom() - 1)
         if token in _ACCENTS:
             return self.variable(f"{token} {self.label()}")
         if token.startswith(r"\text{"):

@@ -43,6 +43,7 @@ _COMMAND_SYNONYMS = {
         r"\phi": "varphi",
         r"\theta": "vartheta",
         r"\cdot": "ast",
+        "...": "dots ldots cdots",
         "(": "langle",
         ")": "rangle",
         "[": "lbrack",
@@ -63,7 +64,7 @@ _COMMAND_SYNONYMS = {
 _COMMAND = re.compile(r"\\\\|\\([a-zA-Z]+)")
 
 _TEXT_FONTS = "text|textrm|textbf|textit|textsf|texttt|textnormal|textup|emph|mathrm|mbox|hbox"
-_MATH_FONTS = "mathbf|mathit|mathsf|mathtt|mathnormal|boldsymbol|bm|pmb|bold|underline|boxed|fbox|framebox"
+_MATH_FONTS = "mathbf|mathit|mathsf|mathtt|mathnormal|boldsymbol|bm|pmb|bold|underline|uline|boxed|fbox|framebox"
 _FONT = re.compile(rf"\\(?:{_TEXT_FONTS}|{_MATH_FONTS}|rm)")
 _FONT_PIECE = re.compile(
     rf"(?P<text>\\(?:{_TEXT_FONTS}) ?\{{|\{{ ?\\rm(?![a-z]))"
@@ -84,8 +85,10 @@ _LAYOUT = _rules(
     (r"(?<=\d)(?:\{,\}|,\\!) *(?=\d{3}(?!\d))", ""),  # marked as a thousands separator
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"\\?\$|(?<!\\)\\[()\[\]]|\\!\s*|`|\\(?:left|right)\.", ""),
-    (r"\\(?:textcolor|color|colorbox)\s*\{[#\w!]*\}\s*(?=\{)", r"\\mathbf"),
-    (r"\\color\s*\{[#\w!]*\}", ""),
+    # What only decorates its argument becomes a font, and goes with the fonts.
+    (r"\\(?:text)?color(?:box)?\s*(?:\[\w+\])?\{[#\w!,. ]*\}\s*(?=\{)|\\bbox(?:\[[^\]]*\])?", r"\\mathbf"),
+    (r"\\math(?:bb|cal|frak|scr)(?=\s*\{\s*[-\d])", r"\\mathbf"),
+    (r"\\color\s*(?:\[\w+\])?\{[#\w!,. ]*\}", ""),
     (r"(?<!\\)\\[,;: ]|\\hspace\{[^{}]*\}|~|\s", " "),
     (r"\\operatorname ?\{([a-zA-Z]+)\}", r"\\\1 "),
 )
@@ -101,6 +104,7 @@ _PLAIN_TEXT = _rules(
     (r"(?<=\d) ?x ?(?=10 ?\^)", r"\\times "),
     (rf"{_NAME_START}(?:[Ii]nf(?:inity)?|oo){_NAME_END}", r"\\infty "),
     (rf"{_NAME_START}(?:pi|Pi|PI){_NAME_END}", r"\\pi "),
+    (rf"{_NAME_START}log(2|10)(?=\()", r"\\log_{\1}"),
     (rf"{_NAME_START}cbrt{_NAME_END}", r"\\sqrt[3]"),
     (rf"{_NAME_START}(alpha|beta|gamma|delta|theta|lambda|sigma|omega|phi|sqrt){_NAME_END}", r"\\\1 "),
     (rf"{_NAME_START}((?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp){_NAME_END}(?= ?[\w(\\^{{])", r"\\\1 "),
@@ -205,5 +209,6 @@ def without_text_marks(answer: str) -> str:
 def spelling(answer: str) -> str:
     """A tidy answer without the spaces and braces that carry no meaning."""
     answer = re.sub(r"(?<=[\^_])\{(\w)\}(?!\d)", r"\1", without_text_marks(answer))
+    answer = re.sub(r"\\pmod ?\{(\w+)\}", r"\\pmod \1", answer)
     answer = re.sub(r"(\\[a-zA-Z]+) (?=[a-zA-Z])", r"\1{}", answer)
     return re.sub(r"(?<![\d,]) |(?<=\d) (?!\d)|(?<=,) (?!\d{3})", "", answer)

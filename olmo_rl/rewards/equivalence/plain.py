@@ -67,9 +67,10 @@ def is_word(letters: str) -> bool:
         return True
     if len(letters) < 3 or letters not in (lower, letters.upper(), letters.title()):
         return False
-    are_neighbours = "".join(sorted(lower)) in "abcdefghijklmnopqrstuvwxyz"
+    in_order = "".join(sorted(lower))
+    are_usual_variables = "abcdefgh".startswith(in_order) or in_order in "uvwxyz" or in_order == "ijk"
     has_vowel = re.search("[aeiou]" if "x" in lower else "[aeiouy]", lower)
-    return bool(has_vowel) and not are_neighbours
+    return bool(has_vowel) and not are_usual_variables
 
 
 def words(answer: str) -> str | None:

@@ -64,7 +64,7 @@ _THOUSANDS = re.compile(rf"(?<![\d,.^_]){GROUPED_DIGITS}(?!,\d)")
 _RELATION = r"[=<>≤≥≠]|\\in\b|\\approx\b"
 _PLUS_OR_MINUS = re.compile(r"\\(pm|mp)(?![a-zA-Z])")
 _NAME = re.compile(r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\w|_\{[^{}]*\})?'*")
-_EMPTY_SET = re.compile(r"(?i)\{ ?\}|(?:the )?(?:empty|null) set|no solutions?")
+_EMPTY_SET = re.compile(r"(?i)\{ ?\}|(?:the )?(?:empty|null) set|empty|no solutions?")
 _MATRIX = re.compile(
     r"(?P<factor>[^\[(]*?)[\[(]? ?\\begin\{(?:[pbB]?matrix|array\} ?\{[lcr ]*)\}(?P<cells>.*)\\end\{\w+\} ?[\])]?"
 )
@@ -105,7 +105,7 @@ def is_name(text: str) -> bool:
 
 def read_shape(text: str, *, commas_group_digits: bool = True) -> Shape:
     """Splits at the loosest mark that the text has. `1,000` is one number unless `commas_group_digits` is off."""
-    if not re.search(r"^\{|[,;:=<>≤≥≠]|\\(?:\{|begin|pm|mp|lor|land|in|approx|cup)|set|solution", text):
+    if not re.search(r"^\{|[,;:=<>≤≥≠]|\\(?:\{|begin|pm|mp|lor|land|in|approx|cup)|set|[Ee]mpty|solution", text):
         return text
     if commas_group_digits:
         text = _without_thousands_separators(text)
@@ -223,6 +223,8 @@ _CHOICE = re.compile(
 
 def read_choice(text: str) -> tuple[str, str] | None:
     """A multiple-choice answer as its letter and the value that follows it, which may be empty: `(B) 12`."""
+    text = re.sub(r"(?i)^(?:\\text\{)?(?:option|choice)\}? ", "", text)
+    text = re.sub(r"^\\text\{([A-Ha-e])\}(?= \d|$)", r"(\1)", text)  # set as text, a letter is no variable
     text = re.sub(r"^(\(?)\\text\{([A-Ha-e])\}", r"\1\2", text)
     if alone := re.fullmatch(r"\(([A-Ha-e])\)|([A-H])\)?", text):
         return (alone[1] or alone[2]).upper(), ""

@@ -4,6 +4,7 @@ Some inputs keep SymPy busy for ever, so this runs only in a worker process that
 """
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -46,6 +47,8 @@ def _read_calculus(text: str) -> Expr:
     """Sums, integrals, limits and determinants are rare in answers, and left to math-verify's parser."""
     with clock.untimed():
         from math_verify import LatexExtractionConfig, parse
+    # It warns that its own time limit is off. That one cannot interrupt C code; the worker's can.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
 
     parsed = parse(f"${text}$", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
     if not parsed or not isinstance(parsed[0], Expr):

@@ -12,7 +12,7 @@ _CHANGES_THE_VALUE = re.compile(
     r"(?i)(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]{3,5}teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)t(?:y|ieth)|hundred|thousand|[a-z]+illion|lakh|crore|dozen|gross"
     r"|half|halve|third|quarter|(?:fif|eigh|nin|twelf)th)(?:th)?(?:s|es)?"
-    r"|not|to|than|least|most|maybe|perhaps|if|unless|except|either|plus|minus|negative|over|divided|multiplied"
+    r"|not|than|least|most|maybe|perhaps|if|unless|except|either|plus|minus|negative|over|divided|multiplied"
     r"|doubled|tripled|halved|twice|factorial|root|power|choose|mod|modulo|base|repeating|recurring|permille"
     r"|sin|cos|tan|log|ln|[ap]m"
     r"|.*(?:[万亿萬億兆百十半不非成折]|千(?![克米瓦焦卡帕])|分之|以[上下]|至[少多]|的).*"
@@ -20,7 +20,27 @@ _CHANGES_THE_VALUE = re.compile(
 _ONE_LETTER_UNITS = "acdghlmstuACFHJKLNSTVW"
 # Without a font, short runs of letters are variables, but for these.
 _SHORT_UNITS = frozenset(
-    {"cm", "mm", "km", "nm", "kg", "ml", "mL", "ft", "yd", "sq", "cu", "lb", "lbs", "oz", "Hz", "kHz", "MHz", "eV"}
+    {
+        "cm",
+        "mm",
+        "km",
+        "in",
+        "nm",
+        "kg",
+        "ml",
+        "mL",
+        "ft",
+        "yd",
+        "sq",
+        "cu",
+        "lb",
+        "lbs",
+        "oz",
+        "Hz",
+        "kHz",
+        "MHz",
+        "eV",
+    }
     | {"hr", "hrs", "min", "sec", "mph", "kph", "rpm", "deg", "rad", "mol", "gal", "erg", "kWh", "USD", "per", "pts"}
     | {"day", "men", "man", "ton", "way", "cup", "egg", "box", "boy", "car", "pen", "row", "set", "yen", "ohm", "old"}
 )
@@ -50,14 +70,14 @@ def split_unit(quantity: str) -> tuple[str, str]:
 
 
 def _names_a_unit(unit: str, is_spaced: bool) -> bool:
-    if is_spaced and re.fullmatch(rf"(?:k?m|ft)/[sh]{_POWER}", unit):
+    if is_spaced and re.fullmatch(rf"(?:k?m|ft)/[sh]{_POWER}|(?:\\text\{{[kM]\}} ?)?\\Omega|\\AA", unit):
         return True
     names = re.findall(r"(\\text\{|\\)?([^\W\d_]+)", unit)
     words = [word for mark, word in names if mark != "\\"]
     if not words:
         return False
     # These are operators in "5 squared" and "3 times x", and not in "5 feet squared" and "3 times".
-    if words[0] in ("squared", "cubed") or "".join(words).lower() in ("am", "pm"):
+    if words[0] in ("squared", "cubed", "to") or "".join(words).lower() in ("am", "pm"):
         return False
     if words[0] in ("times", "point") and len(words) > 1 and words[1] not in ("a", "per", "each", "as", "daily"):
         return False
