@@ -7,15 +7,26 @@ LEADING_BOS = "{{ bos_token or '' }}"
 
 
 def _template(before: str, each: str, after: str) -> str:
-    """`before` is plain text. `each`, for a message `m`, and `after` are Jinja expressions."""
+    """`before` is Jinja text. `each`, for a message `m`, and `after` are Jinja expressions."""
     return LEADING_BOS + before + "{% for m in messages %}{{ " + each + " }}{% endfor %}{{ " + after + " }}"
 
 
+_ROLE_TAGS = r"'<|' + m.role + '|>\n' + m.content + (eos_token if m.role == 'assistant' else '') + '\n'"
+_THINK_THEN_ANSWER = (
+    "In this dialogue the assistant first reasons between <think> and </think>, "
+    "and then gives only the final answer between <answer> and </answer>.\n\n"
+)
+
 TEMPLATES = {
-    "role_tags": _template(
-        "",
-        r"'<|' + m.role + '|>\n' + m.content + (eos_token if m.role == 'assistant' else '') + '\n'",
-        r"'<|assistant|>\n'",
+    "role_tags": _template("", _ROLE_TAGS, r"'<|assistant|>\n'"),
+    "role_tags_think": _template("", _ROLE_TAGS, r"'<|assistant|>\n<think>'"),
+    "role_tags_think_answer": _template(_THINK_THEN_ANSWER, _ROLE_TAGS, r"'<|assistant|>\n<think>'"),
+    "chatml_think": _template(
+        "{% if messages[0].role != 'system' %}"
+        r"{{ '<|im_start|>system\nYou are an AI assistant. Help the user as well as you can.<|im_end|>\n' }}"
+        "{% endif %}",
+        r"'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'",
+        r"'<|im_start|>assistant\n<think>'",
     ),
     "chatml_boxed": _template(
         "",
@@ -29,9 +40,13 @@ TEMPLATES = {
         r"m.content + '\n\n'",
         r"""'End with a line that has "Answer:" and then only the final answer.\n\n'""",
     ),
+    "code_block": _template(
+        "Work through the programming problem below step by step.\n\n",
+        r"m.content + '\n\n'",
+        r"'End with the whole solution in one block, which opens with ```python and closes with ```.\n\n'",
+    ),
     "think_answer": _template(
-        "In this dialogue the assistant first reasons between <think> and </think>, "
-        "and then gives only the final answer between <answer> and </answer>.\n\n",
+        _THINK_THEN_ANSWER,
         r"m.role | capitalize + ': ' + m.content + '\n'",
         "'Assistant: <think>'",
     ),

@@ -18,6 +18,12 @@ RECIPES = {
     "one-gpu": ("cluster:one_gpu", "Qwen3-0.6B on GSM8K. The learner and vLLM share one GPU."),
     "qwen3-4b-dapo-math": ("cluster:qwen3_4b_dapo_math", "Qwen3-4B on DAPO math: 4 learners and 4 vLLM engines."),
     "olmo3-7b-math": ("cluster:olmo3_7b_math", "OLMo 3 7B on DAPO math, on 4 nodes: 8 learners and 24 engines."),
+    "olmo3-7b-think": ("olmo3:think", "Olmo 3 7B Think: math, code, instructions and chat. 4 nodes and a judge."),
+    "olmo3-7b-instruct": ("olmo3:instruct", "Olmo 3 7B Instruct: the same four, briefly. 8 nodes and a judge."),
+    "olmo3-7b-rlzero-math": ("olmo3:rlzero_math", "Olmo 3 7B RL-Zero: math, from the base model. 9 nodes."),
+    "olmo3-7b-rlzero-code": ("olmo3:rlzero_code", "Olmo 3 7B RL-Zero: code, from the base model. 5 nodes."),
+    "olmo3-7b-rlzero-if": ("olmo3:rlzero_if", "Olmo 3 7B RL-Zero: following instructions. 5 nodes."),
+    "olmo3-7b-rlzero-general": ("olmo3:rlzero_general", "Olmo 3 7B RL-Zero: chat. 5 nodes and a judge."),
 }
 """Each name's function, and what it does."""
 
