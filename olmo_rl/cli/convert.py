@@ -2,8 +2,12 @@
 
 import argparse
 import sys
+from typing import TYPE_CHECKING
 
 from olmo_rl.errors import UsageError
+
+if TYPE_CHECKING:
+    from olmo_rl.recipes.open_instruct.translate import Translation
 
 EXAMPLE = "olmo-rl convert -- --model_name_or_path Qwen/Qwen3-4B-Base --beta 0.0 --active_sampling > run.yaml"
 
@@ -18,17 +22,24 @@ def run(args: argparse.Namespace) -> None:
     translation = Translation(args.flags)
     import yaml
 
+    from olmo_rl.run.config import FORMAT
+
+    _validate(translation)
+    print("\n".join(translation.report()), file=sys.stderr)
+    print(yaml.safe_dump({"format": FORMAT.version} | translation.data, sort_keys=False), end="")
+
+
+def _validate(translation: "Translation") -> None:
+    """Checks the config as `launch` does, for which files on Weka need not be here. An error names the flags too."""
+    from olmo_rl.launch.bundle import validate
     from olmo_rl.run.codec import decode
-    from olmo_rl.run.config import FORMAT, RunConfig
+    from olmo_rl.run.config import RunConfig
 
     try:
-        decode(translation.data, RunConfig).validate()
+        validate(decode(translation.data, RunConfig))
     except UsageError as error:
-        named = [
-            spelt
-            for name, spelt in translation.flags.given.items()
-            if any(key.rpartition(".")[2] in str(error) for key in translation.keys.get(name, []))
-        ]
+        named = []
+        for name, spelt in translation.flags.given.items():
+            if any(key.rpartition(".")[2] in str(error) for key in translation.keys.get(name, [])):
+                named.append(spelt)
         raise UsageError(f"{error} See {', '.join(named)}." if named else str(error)) from None
-    print("\n".join(translation.report()), file=sys.stderr)
-    print(yaml.safe_dump({"format": FORMAT} | translation.data, sort_keys=False), end="")

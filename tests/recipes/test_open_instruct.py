@@ -1,13 +1,19 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
 from olmo_rl.cli.main import main
+from olmo_rl.errors import UsageError
+from olmo_rl.launch.checks import offline_checks
+from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.recipes.catalog import load_recipe
 from olmo_rl.recipes.open_instruct.flags import OTHER_NAMES
 from olmo_rl.recipes.open_instruct.parse import DEFAULTS, REASONS
 from olmo_rl.recipes.open_instruct.translate import Translation
+from olmo_rl.run.codec import decode
+from olmo_rl.run.config import RunConfig
 from olmo_rl.run.config_file import config_data, read_config
 
 QWEN = """
@@ -119,14 +125,86 @@ def test_the_qwen_script_becomes_the_recipe(convert, tmp_path):
                 "train_module.reference.update_rate": 0.3,
             },
         ),
+        ("--sequence_parallel_size 2 --num_learners_per_node 4", {"train_module.cp_config.degree": 2}),
+        ("--cp_degree 4 --num_learners_per_node 4", {"train_module.cp_config.degree": 4}),
         ("--truncated_importance_sampling_ratio_cap 5", {"train_module.loss.rho_cap": 5}),
         ("--no_use_rho_correction", {"train_module.loss.rho_floor": 1, "train_module.loss.rho_cap": pytest.approx(1)}),
         (
             "--rho_mask_lower_bound 0.5",
             {
-                "train_module.loss.rho_outside": "mask",
-                "train_module.loss.rho_floor": 0.5,
+                "train_module.loss.rho_mask_low": 0.5,
+                "train_module.loss.rho_mask_high": None,
+                "train_module.loss.rho_cap": 2,
+            },
+        ),
+        (
+            "--rho_mask_upper_bound 0.1 --rho_mask_tv_divergence --rho_mask_sequence_level --rho_clamp_upper_bound 0",
+            {
+                "train_module.loss.rho_mask_by_tv": True,
+                "train_module.loss.rho_per_sequence": True,
                 "train_module.loss.rho_cap": None,
+            },
+        ),
+        (
+            "--truncated_importance_sampling_ratio_cap 0 --loss_denominator 4096",
+            {
+                "train_module.loss.rho_floor": 1,
+                "train_module.loss.rho_cap": 1,
+                "train_module.loss.average": "constant",
+                "train_module.loss.denominator": 4096,
+            },
+        ),
+        (
+            "--model_name_or_path a/b --model_revision step5 --add_bos --lm_head_fp32 --sft_messages_key messages",
+            {
+                "model.revision": "step5",
+                "model.float32_head": True,
+                "dataset.add_bos": True,
+                "dataset.sources.0.prompt_column": None,
+            },
+        ),
+        (
+            "--code_pass_rate_reward_threshold 0.99 --code_api_url $CODE_API_URL/run --remap_verifier rules=ifeval",
+            {
+                "data_loader.rewards.code.pass_threshold": 0.99,
+                "data_loader.rewards.code.cpu_seconds": 1,
+                "data_loader.rewards.code.url": None,
+                "data_loader.rewards.verifiers": {"rules": "ifeval"},
+            },
+        ),
+        (
+            "--env HOSTED_VLLM_API_BASE=http://127.0.0.1:9/v1 --llm_judge_model hosted_vllm/a/b --llm_judge_timeout 9",
+            {
+                "data_loader.rewards.judge.model": "a/b",
+                "data_loader.rewards.judge.url": "http://127.0.0.1:9/v1",
+                "data_loader.rewards.judge.timeout": 9,
+                "data_loader.rewards.judge.temperature": 1,
+                "launch.judge": None,
+            },
+        ),
+        (
+            "--env HOSTED_VLLM_API_BASE= --llm_judge_model hosted_vllm/Qwen/Qwen3-32B",
+            {"data_loader.rewards.judge.url": None, "launch.judge.gpus": 2, "launch.env": {}},
+        ),
+        (
+            "uv run --no-sync python mason.py --cluster ai2/augusta ai2/ceres --task_name 'my job' --timeout 2h "
+            "--min_runtime 30m --hostname h1 --shared_memory 20gb --non_resumable --description 'A: b' "
+            "--env A_API_KEY=secret:mine --artifact_ttl 1d --mount_docker_socket --no_mount_nfs "
+            "-- uv run --extra x open_instruct/grpo.py --exp_name e --output_dir /output --with_tracking",
+            {
+                "launch.clusters": ["ai2/ceres"],
+                "launch.name": "my-job",
+                "launch.timeout": "2h",
+                "launch.min_runtime": "30m",
+                "launch.hostnames": ["h1"],
+                "launch.shared_memory": "20GB",
+                "launch.auto_resume": False,
+                "launch.description": "A: b",
+                "launch.secrets": {"A_API_KEY": "mine"},
+                "launch.weka.oe-adapt-default": "/weka/oe-adapt-default",
+                "trainer.save_folder": "runs/e/tmp-1d",
+                "trainer.callbacks.wandb.project": "open_instruct_internal",
+                "trainer.callbacks.wandb.entity": "ai2-llm",
             },
         ),
         (
@@ -135,7 +213,7 @@ def test_the_qwen_script_becomes_the_recipe(convert, tmp_path):
                 "data_loader.active_sampling": True,
                 "data_loader.retire_pass_rate": 0.9,
                 "train_module.loss.kl_weight": 0,
-                "dataset.chat_template": None,
+                "dataset.chat_template": "chatml_think",
             },
         ),
         (
@@ -187,12 +265,65 @@ def test_no_flag_passes_in_silence(tmp_path):
         "system_prompt_override_file": str(tmp_path / "system.txt"),
         "lr_scheduler_type": "cosine",
         "total_episodes": "999",
+        "llm_judge_model": "hosted_vllm/a/b",
         **dict.fromkeys(["dataset_mixer_list", "dataset_mixer_eval_list"], "a/b 1"),
         **dict.fromkeys(["remap_verifier", "env", "secret"], "a=math"),
     }
     for name in (*DEFAULTS, *REASONS, *OTHER_NAMES):
         lines = Translation([f"--{name}", special.get(name, "1")]).report()
-        assert any(line.startswith((f"--{name} -> ", f"note: --{name}: ")) for line in lines), name
+        beginnings = (f"--{name} -> ", f"note: --{name}: ", f"warning: --{name}: ")
+        assert any(line.startswith(beginnings) for line in lines), name
+
+
+def test_changes_of_meaning_come_first_and_apart(convert):
+    _, messages = convert("--seed 1 --push_to_hub --inflight_updates false --tokenizer_name_or_path other/one")
+    changes, rest = messages.split("\n\n", 1)
+    assert changes.startswith("Changes of meaning") and "warning" not in rest
+    assert "--inflight_updates:" in changes and "other/one" in changes
+    assert "--seed" not in changes and "--push_to_hub" not in changes
+
+
+def test_all_problems_are_reported_at_once(convert):
+    message = convert("--zzzz --beta much --yyyy 1 --max_active_rubrics 3 --lr_scheduler_type steps", status=2)
+    assert all(flag in message for flag in ("--zzzz", "--yyyy", "--beta", "--max_active_rubrics", "--lr_scheduler"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_bos", "has_system"),
+    [
+        ("--chat_template_name tulu", False, True),
+        ("--chat_template_name tulu --add_bos", True, True),
+        ("--chat_template_name qwen_instruct_user_boxed_math", False, False),
+    ],
+)
+def test_prompts_keep_bos_and_system_messages_as_the_original_does(convert, tmp_path, flags, has_bos, has_system):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1 + 1?"}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages, "ground_truth": "2", "dataset": "math"}))
+    convert(f"--dataset_mixer_list rows.jsonl 1.0 {flags}")
+    tokenizer = load_tokenizer("tiny")
+    tokenizer.bos_token = tokenizer.eos_token
+    tokens = list(read_config(tmp_path / "run.yaml").dataset.build(tokenizer)[0].tokens)
+    assert (tokens[0] == tokenizer.bos_token_id, "Be brief." in tokenizer.decode(tokens)) == (has_bos, has_system)
+
+
+def test_the_published_scripts_convert_and_pass_the_checks_of_a_launch(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    converted, refused, not_launched = [], [], {}
+    for line in (shared / "data/open_instruct_scripts.jsonl").read_text().splitlines():
+        script = json.loads(line)
+        try:
+            config = decode(Translation(script["argv"]).data, RunConfig)
+        except UsageError:
+            refused.append(script["script"])
+            continue
+        converted.append(script["script"])
+        if failed := [check.name for check in offline_checks(config) if check.status == "failed"]:
+            not_launched[script["script"]] = failed
+    assert len(converted) >= 37 and not_launched == {}
+    assert [Path(name).name for name in refused if "/olmo3/" in name] == [
+        "7b_instruct_hybrid_rl.sh",
+        "7b_instruct_rl.sh",
+    ]
 
 
 def test_a_template_and_a_system_prompt_in_files(convert, tmp_path):
@@ -205,15 +336,19 @@ def test_a_template_and_a_system_prompt_in_files(convert, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--tools search --max_tool_calls 3 --code_api_url x", "tools (--tools, --max_tool_calls); code execution"),
-        ("--llm_judge_model x", "judges (--llm_judge_model)"),
-        ("--remap_verifier a=ifeval", "instruction-following verifiers"),
-        ("--sequence_parallel_size 2", "sequence parallelism (--sequence_parallel_size)"),
+        ("--tools search --max_tool_calls 3", "--tools, --max_tool_calls: tools"),
+        ("--llm_judge_model azure/x", "OpenAI-compatible endpoint"),
+        ("--remap_verifier a=rubric", "no evolving rubrics"),
+        ("--sequence_parallel_size 2", "must divide the 1 learner"),
+        ("--model_name_or_path allenai/Olmo-Hybrid-7B", "recurrent layers"),
+        ("--beaker_datasets /models:01ABC", "Put the files on Weka"),
+        ("--dataset_mixer_list --seed 1", "Is a variable of the script unset?"),
+        ("--loss_denominator words", "'token' or a number"),
         ("--learning_rat_e 1", "Did you mean '--learning_rate'"),
-        ("--zzzz", "--zzzz is not a known flag"),
-        ("--beta much", "--beta takes one number"),
-        ("--beta nan", "--beta takes one number"),
-        ("--seed 1 2", "--seed takes one whole number"),
+        ("--zzzz", "--zzzz: not a known flag"),
+        ("--beta much", "--beta: takes one number"),
+        ("--beta nan", "--beta: takes one number"),
+        ("--seed 1 2", "--seed: takes one whole number"),
         ("--active_sampling maybe", "true or false"),
         ("--dataset_mixer_list a/b", "pairs"),
         ("--dataset_mixer_list a/b 1 --dataset_mixer_list_splits x y z", "one split"),

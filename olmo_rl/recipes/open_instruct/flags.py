@@ -4,6 +4,8 @@ from typing import Any
 
 DIRECT: dict[str, tuple[str, Any]] = {
     "model_name_or_path": ("model.name", "Qwen/Qwen3-4B-Base"),
+    "lm_head_fp32": ("model.float32_head", bool),
+    "add_bos": ("dataset.add_bos", False),
     "max_prompt_token_length": ("dataset.max_prompt_tokens", 256),
     "num_unique_prompts_rollout": ("data_loader.prompts_per_step", 16),
     "num_samples_per_prompt_rollout": ("data_loader.samples_per_prompt", 4),
@@ -47,18 +49,24 @@ DIRECT: dict[str, tuple[str, Any]] = {
     "wandb_project": ("trainer.callbacks.wandb.project", str),
     "wandb_entity": ("trainer.callbacks.wandb.entity", str),
     "wandb_group_name": ("trainer.callbacks.wandb.group", str),
-    "num_learners_per_node": ("launch.learners", list),
     # These are mason.py's, so that a script's whole command can be given.
-    "cluster": ("launch.clusters", list),
     "workspace": ("launch.workspace", str),
     "budget": ("launch.budget", str),
     "priority": ("launch.priority", str),
     "preemptible": ("launch.preemptible", bool),
     "max_retries": ("launch.retries", int),
+    "hostname": ("launch.hostnames", list),
+    "description": ("launch.description", str),
+    "timeout": ("launch.timeout", str),
+    "min_runtime": ("launch.min_runtime", str),
 }
 """Flags whose value is a key's, with open-instruct's default."""
 
 DERIVED: dict[str, Any] = {
+    "model_revision": str,
+    "tokenizer_name_or_path": str,
+    "tokenizer_revision": str,
+    "config_name": str,
     "dataset_mixer_list": ["ai2-adapt-dev/rlvr_gsm8k_zs", "1.0"],
     "dataset_mixer_list_splits": ["train"],
     "dataset_mixer_eval_list": [],
@@ -79,7 +87,17 @@ DERIVED: dict[str, Any] = {
     "non_stop_penalty": False,
     "non_stop_penalty_value": 0.0,
     "remap_verifier": str,
+    "code_api_url": str,
+    "code_max_execution_time": 1.0,
+    "code_pass_rate_reward_threshold": 0.0,
+    "code_apply_perf_penalty": False,
+    "llm_judge_model": str,
+    "llm_judge_max_tokens": 2048,
+    "llm_judge_max_context_length": 8192,
+    "llm_judge_temperature": 1.0,
+    "llm_judge_timeout": 60.0,
     "filter_zero_std_samples": True,
+    "inflight_updates": True,
     "load_ref_policy": True,
     "kl_estimator": "2",
     "loss_denominator": "token",
@@ -89,9 +107,13 @@ DERIVED: dict[str, Any] = {
     "rho_clamp_upper_bound": 2.0,
     "rho_mask_lower_bound": 0.0,
     "rho_mask_upper_bound": 0.0,
+    "rho_mask_sequence_level": False,
+    "rho_mask_tv_divergence": False,
+    "set_weight_decay_on_bias_and_norm": True,
     "lr_scheduler_type": "linear",
     "warmup_ratio": 0.0,
     "warm_up_steps": 0,
+    "num_learners_per_node": ["1"],
     "single_gpu_mode": False,
     "deepspeed_stage": int,
     "fsdp_shard_degree": int,
@@ -108,10 +130,18 @@ DERIVED: dict[str, Any] = {
     "checkpoint_state_freq": 200,
     "keep_last_n_checkpoints": 3,
     "save_freq": 200,
+    # mason.py's.
+    "cluster": list,
+    "task_name": str,
+    "shared_memory": str,
+    "non_resumable": False,
+    "auto_output_dir_path": str,
+    "auto_checkpoint_state_dir": str,
+    "artifact_ttl": str,
     "env": [],
     "secret": [],
 }
-"""Flags that `translate.py` works out, with open-instruct's default."""
+"""Flags that one of `sections/` works out, with open-instruct's default."""
 
 OTHER_NAMES = {
     "chat_template": "chat_template_name",
@@ -123,6 +153,7 @@ OTHER_NAMES = {
     "tis_mask_upper": "rho_mask_upper_bound",
     "wandb_project_name": "wandb_project",
     "eval_freq": "local_eval_every",
+    "tokenizer_name": "tokenizer_name_or_path",
 }
 """Mostly those of older versions."""
 
@@ -131,7 +162,7 @@ NO_EFFECT = {
         "per_device_train_batch_size gradient_accumulation_steps local_rollout_forward_batch_size allow_world_padding"
     ),
     "the prompt and the response each have a limit of their own": "max_token_length max_seq_length",
-    "weights always change in mid-generation, and async_steps bounds their age": "inflight_updates async_mode",
+    "async_steps alone decides how far sampling runs ahead": "async_mode",
     "with evaluation sets, step 0 is always evaluated": "eval_on_step_0",
     "evaluation runs every local_eval_every steps": "num_evals",
     "it is always recorded": "save_traces rollouts_save_path record_entropy logging_steps",
@@ -151,7 +182,7 @@ NO_EFFECT = {
     ),
     "weights travel in buckets, by the transport that suits the hardware": "gather_whole_model vllm_sync_backend",
     "kernels are chosen from what is installed, and logits are computed in chunks": (
-        "attn_implementation use_liger_grpo_loss liger_grpo_loss_chunk_size loss_implementation lm_head_fp32 "
+        "attn_implementation use_liger_grpo_loss liger_grpo_loss_chunk_size loss_implementation "
         "low_cpu_mem_usage activation_checkpointing_mode activation_checkpointing_modules"
     ),
     "the cache has the engine's precision; see data_loader.engine.vllm_args": "use_fp8_kv_cache",
@@ -160,37 +191,27 @@ NO_EFFECT = {
         "dataset_transform_fn dataset_cache_mode dataset_local_cache_dir dataset_config_hash dataset_config_eval_hash "
         "dataset_skip_cache cache_dataset_only no_auto_dataset_cache shuffle_eval_dataset"
     ),
-    "the model's own files are used; for another revision or tokenizer, give a folder as the model": (
-        "model_revision config_name tokenizer_name_or_path tokenizer_name tokenizer_revision use_fast "
-        "use_slow_tokenizer trust_remote_code get_tokenizer_fn"
+    "the model's own tokenizer is used, and none of its code is run": (
+        "use_fast use_slow_tokenizer trust_remote_code get_tokenizer_fn"
     ),
-    "a prompt has one BOS if the tokenizer or the template asks for it": "add_bos",
-    "weight decay applies to every parameter; see train_module.optim.group_overrides": (
-        "set_weight_decay_on_bias_and_norm"
-    ),
-    "THE LOSS DIFFERS: tokens are masked one by one, by their ratio": "rho_mask_sequence_level rho_mask_tv_divergence",
     "there are no tool outputs to mask": "mask_tool_use",
     "it is worked out from the other flags": "num_nodes gpus world_size num_training_steps",
-    "`olmo-rl launch` installs olmo-rl in OLMo-core's image, and names the job after the save folder": (
-        "image pure_docker_mode task_name description no_host_networking"
+    "`olmo-rl launch` installs olmo-rl in OLMo-core's image, and sets up its network and cache": (
+        "image pure_docker_mode no_host_networking no_hf_cache_env no_mount_nfs"
     ),
+    "programs run in a sandbox that needs no Docker": "mount_docker_socket",
 }
 """Each reason, and its flags."""
 
 REFUSED = {
-    "tools": r"tools?|tool_\w+|\w+_tool_calls|max_steps|pool_size|only_reward_good_outputs|pass_tools_\w+|env_\w+"
-    r"|search_api_endpoint|number_documents_to_search|per_turn_max_tokens|reward_aggregator",
-    "code execution": r"code(_\w+)?",
-    "judges": r"llm_judge_\w+|general(-\w+)?|\w*rubric\w*",
-    "instruction-following verifiers": r"ifeval\w*|if_\w+|max_length_verifier_\w+|(up_to_)?max_length",
+    r"tools?|tool_\w+|\w+_tool_\w+|max_steps|pool_size|only_reward_good_outputs|pass_tools_\w+|env_\w+"
+    r"|search_api_endpoint|number_documents_to_search|per_turn_max_tokens|reward_aggregator": "tools are not converted",
+    r"\w*rubric\w*": (
+        "olmo-rl has no evolving rubrics. For a fixed one, set data_loader.rewards.verifiers.NAME.judge_prompt"
+    ),
+    r"max_length_verifier_\w+|(up_to_)?max_length": (
+        "olmo-rl has no length verifiers. Give a function of your own under data_loader.rewards.verifiers"
+    ),
+    r"beaker_datasets": "a job mounts no Beaker datasets. Put the files on Weka",
 }
-"""Each feature, and a pattern for the names of its flags and verifiers."""
-
-TEMPLATES = {
-    "tulu": "role_tags",
-    "qwen_instruct_user_boxed_math": "chatml_boxed",
-    "olmo_thinker_rlzero": "answer_line",
-    "olmo_thinker_dapo": "answer_line",
-    "r1_simple_chat_postpend_think": "think_answer",
-}
-"""Ours with the same layout, which ask for the same form of answer."""
+"""A pattern for the names of flags and verifiers, and why they are refused."""
