@@ -5,7 +5,6 @@ import math
 import os
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +27,7 @@ class _FilterProgram(ctypes.Structure):
 class Confinement:
     """Made in the fork server, whose working directory is the scratch folder."""
 
-    def __init__(self, readable: list[str], syscall_filter: bytes) -> None:
+    def __init__(self, readable: list[str], filters: list[bytes]) -> None:
         self.missing: dict[str, str] = {}
         """Why each layer that does not hold here does not."""
         self._layers: list[Callable[[], None]] = []
@@ -42,9 +41,12 @@ class Confinement:
             return
         self._libc = ctypes.CDLL(None)
         self._libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
-        self._filter = _FilterProgram(len(syscall_filter) // _BPF_INSTRUCTION_BYTES, syscall_filter)
-        self._add_layer("Landlock", lambda: _landlock(readable), forbidden=lambda: os.listdir("/"))
-        self._add_layer("seccomp", self._seccomp, forbidden=lambda: socket.socket(socket.AF_UNIX))
+        self._libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)  # Neither layer loads without it.
+        # With its capabilities, root could raise its limits again.
+        if self._libc.capset((ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()):
+            self.missing["resource limits"] = "capabilities cannot be dropped"
+        self._add_layer("Landlock", lambda: self._landlock(readable), forbidden=lambda: os.listdir("/"))
+        self._add_layer("seccomp", lambda: self._seccomp(filters), forbidden=lambda: os.kill(os.getpid(), 0))
 
     def apply(self, cpu_seconds: float, memory_mb: int) -> None:
         """In the child. There is no way back."""
@@ -78,31 +80,36 @@ class Confinement:
         else:
             self.missing[name] = "the kernel does not enforce it"
 
-    def _seccomp(self) -> Callable[[], None]:
-        if not self._filter.length:
+    def _landlock(self, readable: list[str]) -> Callable[[], None]:
+        from landlock import FSAccess, Ruleset, plumbing
+
+        ruleset = Ruleset()
+        for path in filter(os.path.exists, readable):
+            listing = FSAccess.READ_DIR if os.path.isdir(path) else 0
+            ruleset.allow(path, rules=FSAccess.READ_FILE | listing)
+        ruleset.allow(os.devnull, rules=FSAccess.all_file() & ~FSAccess.EXECUTE)
+        ruleset.allow(".", rules=FSAccess.all() & ~FSAccess.EXECUTE)
+        # Not `ruleset.apply`: each page of Python objects that a child touches is copied, and that touches 150.
+        return _checked(self._libc.syscall, plumbing.SYSCALL_RESTRICT_SELF, ruleset._fd, 0)
+
+    def _seccomp(self, filters: list[bytes]) -> Callable[[], None]:
+        if not filters:
             raise OSError("libseccomp is not installed")
-        # With its capabilities, root could raise its limits again.
-        header, no_capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
-        if self._libc.capset(header, no_capabilities) or self._libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0):
-            raise OSError("privileges cannot be dropped")
-        address = ctypes.addressof(self._filter)
-
-        def load() -> None:
-            if self._libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, address, 0, 0):
-                raise OSError("The seccomp filter did not load.")
-
-        return load
+        self._filters = [_FilterProgram(len(code) // _BPF_INSTRUCTION_BYTES, code) for code in filters]
+        load_ours, load_childs = (
+            _checked(self._libc.prctl, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(each), 0, 0)
+            for each in self._filters
+        )
+        load_ours()
+        return load_childs
 
 
-def _landlock(readable: list[str]) -> Callable[[], None]:
-    from landlock import FSAccess, Ruleset
+def _checked(function: Callable[..., int], *arguments: int) -> Callable[[], None]:
+    def call() -> None:
+        if function(*arguments):
+            raise OSError("the kernel refuses it")
 
-    ruleset = Ruleset()
-    for path in filter(os.path.exists, readable):
-        ruleset.allow(path, rules=FSAccess.READ_FILE | FSAccess.READ_DIR if os.path.isdir(path) else FSAccess.READ_FILE)
-    ruleset.allow(os.devnull, rules=FSAccess.all_file() & ~FSAccess.EXECUTE)
-    ruleset.allow(".", rules=FSAccess.all() & ~FSAccess.EXECUTE)
-    return ruleset.apply
+    return call
 
 
 def _lower_limit(kind: int, value: int) -> None:

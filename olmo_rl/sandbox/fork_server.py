@@ -20,7 +20,7 @@ from olmo_rl.errors import RunError
 from olmo_rl.sandbox import inside, scratch
 from olmo_rl.sandbox.channel import Channel
 from olmo_rl.sandbox.server import ENDED, REQUEST, STARTED
-from olmo_rl.sandbox.syscalls import compile_filter
+from olmo_rl.sandbox.syscalls import compile_filters
 
 _ANSWER_SECONDS = 60
 _BOOT = "import sys; sys.path += sys.argv[2:]; from olmo_rl.sandbox.server import main; main(int(sys.argv[1]))"
@@ -147,9 +147,9 @@ def _library_folders() -> list[str]:
 @functools.cache
 def _setup() -> dict[str, Any]:
     try:
-        syscall_filter = compile_filter()
+        filters = compile_filters()
     except (ImportError, OSError, RuntimeError):  # The server reports that seccomp is missing.
-        syscall_filter = b""
+        filters = []
     folders = _library_folders()
     readable = [*folders, os.path.join(sys.base_prefix, "lib"), *_SYSTEM_FILES, "/usr/share/zoneinfo"]
-    return {"path": folders, "readable": readable, "filter": syscall_filter}
+    return {"path": folders, "readable": readable, "filters": filters}

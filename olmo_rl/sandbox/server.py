@@ -37,8 +37,13 @@ def main(descriptor: int) -> None:
         os.close(descriptor)
     control = socket.socket(fileno=3)
     channel = Channel(3)
+    # Standard input is a pipe that only our owner holds. The kernel signals us when it closes.
+    signal.signal(signal.SIGIO, lambda *_: sys.exit())
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+
     setup = channel.receive()
-    confinement = Confinement(setup["readable"], setup["filter"])
+    confinement = Confinement(setup["readable"], setup["filters"])
     for module in _PRELOADED:
         importlib.import_module(module)
     sys.path[:] = setup["path"]
@@ -46,10 +51,6 @@ def main(descriptor: int) -> None:
     site.setquit()
     channel.send(confinement.missing)
 
-    # Standard input is a pipe that only our owner holds. The kernel signals us when it closes.
-    signal.signal(signal.SIGIO, lambda *_: sys.exit())
-    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     gc.collect()
     gc.freeze()  # Or else each child's first collection would copy every page.
     try:

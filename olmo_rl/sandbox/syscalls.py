@@ -1,14 +1,16 @@
-"""The system calls that a program may make, as a seccomp filter. Any other fails with EPERM.
+"""The system calls that a program may make, as seccomp filters. Any other fails with EPERM.
 
-Nothing here makes a process, sends a signal, opens a socket, or changes a file by any way that Landlock does not see.
+None of them makes a process, sends a signal, opens a socket, or changes a file by a way that Landlock does not see.
+Loading a long filter takes as long as a short test. So the fork server loads it once, with the few calls that it needs
+itself, and each child adds a short one that takes those away.
 """
 
 import errno
 import fcntl
-import functools
 import os
 import socket
 import termios
+from typing import Any
 
 _ALLOWED = """
     read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 pipe pipe2 ftruncate fsync fdatasync
@@ -22,6 +24,7 @@ _ALLOWED = """
     nanosleep clock_nanosleep clock_gettime clock_getres gettimeofday time times getrusage getrlimit setrlimit
     getpid gettid getppid getuid geteuid getgid getegid getcpu getrandom uname sysinfo
 """
+_SERVER_ONLY = ("kill", "wait4", "prctl", "landlock_restrict_self")
 _CLONE_THREAD = 0x10000
 _SOCKET_TYPE_MASK = 0xF
 # Without F_SETOWN and FIOSETOWN, which have the kernel signal another process, and without locks, which are shared.
@@ -29,20 +32,26 @@ _FCNTL_COMMANDS = ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_GETFD", "F_SETFD", "F_GETFL"
 _IOCTL_REQUESTS = ("TCGETS", "TIOCGWINSZ", "FIONBIO", "FIONREAD", "FIOCLEX", "FIONCLEX")
 
 
-@functools.cache
-def compile_filter() -> bytes:
-    """A BPF program for this machine's architecture. Raises where there is no libseccomp."""
+def compile_filters() -> list[bytes]:
+    """The server's BPF program and the child's, for this machine. Raises where there is no libseccomp."""
     import pyseccomp as seccomp
 
+    child = seccomp.SyscallFilter(seccomp.ALLOW)
+    for name in _SERVER_ONLY:
+        child.add_rule(seccomp.ERRNO(errno.EPERM), name)
+    child.add_rule(seccomp.ERRNO(errno.EPERM), "clone", seccomp.Arg(0, seccomp.MASKED_EQ, _CLONE_THREAD, 0))
+    return [_export(_server_rules(seccomp)), _export(child)]
+
+
+def _server_rules(seccomp: Any) -> Any:
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
-    for name in _ALLOWED.split():
+    for name in (*_ALLOWED.split(), *_SERVER_ONLY, "clone"):
         if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Arm lacks the older calls.
             rules.add_rule(seccomp.ALLOW, name)
 
     def allow_if(name: str, argument: int, value: int, mask: int = 0xFFFFFFFF) -> None:
         rules.add_rule(seccomp.ALLOW, name, seccomp.Arg(argument, seccomp.MASKED_EQ, mask, value))
 
-    allow_if("clone", 0, _CLONE_THREAD, mask=_CLONE_THREAD)
     # A filter cannot read clone3's flags. Told that there is no such call, the C library uses clone.
     rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
     allow_if("prlimit64", 0, 0)  # Its own limits only.
@@ -56,7 +65,10 @@ def compile_filter() -> bytes:
         allow_if(name, flags_argument, 0, mask=os.O_TRUNC)
         for mode in (os.O_WRONLY, os.O_RDWR):
             allow_if(name, flags_argument, mode, mask=os.O_ACCMODE)
+    return rules
 
+
+def _export(rules: Any) -> bytes:
     with open(os.memfd_create("filter"), "r+b", buffering=0) as file:
         rules.export_bpf(file)
         file.seek(0)

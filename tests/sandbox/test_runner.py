@@ -40,7 +40,7 @@ def unconfined():
 
 
 def without_seccomp():
-    setup = fork_server._setup() | {"filter": b""}
+    setup = fork_server._setup() | {"filters": []}
     return lambda: setup
 
 
