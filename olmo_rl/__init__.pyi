@@ -17,6 +17,8 @@ from .nn.config import LoraConfig as LoraConfig
 from .nn.config import ModelConfig as ModelConfig
 from .nn.hub import load_tokenizer as load_tokenizer
 from .objectives.policy import PolicyLossConfig as PolicyLossConfig
+from .learner.teacher import TeacherConfig as TeacherConfig
+from .objectives.sequences import sequence_mean as sequence_mean
 from .recipes.catalog import load_recipe as load_recipe
 from .rewards.config import RewardConfig as RewardConfig
 from .rewards.config import VerifierConfig as VerifierConfig

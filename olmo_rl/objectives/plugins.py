@@ -3,7 +3,9 @@
 import inspect
 import json
 import traceback
+import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from olmo_rl.data.imports import is_import_path, load_object
@@ -38,12 +40,16 @@ class Plugin:
         """`arguments` names what each call passes. Each of `offered` is a setting too, for code that names it."""
         check_choice(key, choice, built_in)
         self._label = f"{key} ({getattr(choice, '__name__', choice)})"
+        self.name = str(getattr(choice, "__name__", choice if isinstance(choice, str) else type(choice).__name__))
+        self.name = self.name.rpartition(":")[2]  # Without its file, which may move.
         self.is_built_in = isinstance(choice, str) and choice in built_in
         code: Any = choice
         if isinstance(choice, str):
             code = built_in[choice] if self.is_built_in else self._guarded(load_object, choice)
         if not callable(code):
             raise UsageError(f"{self._label} is a {type(code).__name__}, not a function or a class.")
+        self.source_checksum = None if self.is_built_in else _source_checksum(code)
+        """Of the file that holds the user's code, as it was loaded."""
 
         is_class = inspect.isclass(code)
         parameters = list(inspect.signature(code).parameters.values())[0 if is_class else len(arguments) :]
@@ -102,6 +108,14 @@ class Plugin:
             theirs = [f for f in frames if "site-packages" not in f.filename and "olmo_rl" not in f.filename]
             place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
             raise self.mistake(f"raised {type(error).__name__}{place}: {error}") from error
+
+
+def _source_checksum(code: Any) -> int | None:
+    defined = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+    try:
+        return zlib.crc32(Path(inspect.getfile(defined)).read_bytes())
+    except (TypeError, OSError):
+        return None  # It was typed into a notebook, say.
 
 
 def _as_number(value: Any) -> Any:

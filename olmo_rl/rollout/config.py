@@ -1,7 +1,9 @@
 """What is sampled for each step, and how it is scored."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +17,17 @@ from olmo_rl.envs.environments import Environments
 from olmo_rl.envs.settings import EnvSettings
 from olmo_rl.errors import UsageError
 from olmo_rl.field_types import check_field_types
+from olmo_rl.objectives.plugins import check_choice
 from olmo_rl.rewards.config import RewardConfig
+from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.fingerprint import settings_fingerprint
+from olmo_rl.rollout.prompt_samplers.cursor import PROMPT_SAMPLERS, SHUFFLE, SamplerCursor
+from olmo_rl.store.path_fields import PathKind, holds
 
 MAX_EPISODES_IN_FLIGHT = 2**20
 _RANGES = {
     "prompts_per_step": (1, MAX_EPISODES_IN_FLIGHT),
-    "samples_per_prompt": (2, MAX_EPISODES_IN_FLIGHT),
+    "samples_per_prompt": (1, MAX_EPISODES_IN_FLIGHT),
     "max_tokens": (1, 2**21),
     "max_staleness": (0, 1024),
     "max_useless_groups": (1, math.inf),
@@ -64,6 +70,12 @@ class RolloutConfig(EnvSettings, Config):
     """How completions are scored."""
     idle_seconds: float = 3600.0
     """The run saves and stops when it has waited this long with no token drawn and nothing scored, at its start too."""
+    prompt_sampler: str | Callable[..., Any] = field(
+        default=SHUFFLE, metadata=holds(PathKind.FUNCTION, builtin=PROMPT_SAMPLERS)
+    )
+    """Which prompts come next: `shuffle`, `in_order`, `put_off` (those always or never solved), or `file.py:name`."""
+    prompt_sampler_settings: dict[str, Any] = field(default_factory=dict)
+    """The prompt sampler's own keyword arguments, such as `revisit` for `put_off`."""
 
     def validate(self) -> None:
         check_field_types(self, "data_loader")
@@ -93,6 +105,21 @@ class RolloutConfig(EnvSettings, Config):
             raise UsageError("data_loader.rewards.overlong_tokens must not exceed data_loader.max_tokens.")
         if "" in self.stop_strings:
             raise UsageError("data_loader.stop_strings has an empty string, which would end every completion.")
+        check_choice("data_loader.prompt_sampler", self.prompt_sampler, PROMPT_SAMPLERS)
+        if self.prompt_sampler == SHUFFLE and self.prompt_sampler_settings:
+            raise UsageError("data_loader.prompt_sampler_settings is set, but the sampler `shuffle` has no settings.")
+        if self.samples_per_prompt == 1 and (self.active_sampling or self.prompt_sampler == "put_off"):
+            raise UsageError(
+                "data_loader.samples_per_prompt must be at least 2 for active sampling or `put_off`, which compare the "
+                "samples of a prompt. For one sample, set --no-active-sampling and train_module.advantages=batch."
+            )
+
+    def cursor(self, dataset: PromptDataset) -> PromptCursor:
+        """At the start of the data."""
+        order = functools.partial(dataset.order, self.seed)
+        if self.prompt_sampler == SHUFFLE:
+            return PromptCursor(order)
+        return SamplerCursor(self.prompt_sampler, self.prompt_sampler_settings, dataset, order, self.seed)
 
     def check(self, dataset: PromptDataset) -> None:
         """Everything that can be found wrong without a model."""
@@ -100,6 +127,10 @@ class RolloutConfig(EnvSettings, Config):
         self.engine.check_installed()
         self.rewards.check_dataset(dataset)
         Environments(self).check_rows(dataset.rows())
+        trial = self.cursor(dataset)
+        trial.next()
+        if trial.failure is not None:
+            raise trial.failure
 
     def sampling(self, renderer: PromptRenderer, model_stops: tuple[int, ...]) -> Sampling:
         """A reply ends at the model's own stop tokens, at the template's end of turn, and at `stop_strings`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from olmo_rl.engines.protocol import Sampling
 from olmo_rl.errors import RunError
-from olmo_rl.rollout.filtering import NothingToLearn, classify_group, explain_useless_groups, pass_rate
+from olmo_rl.rollout.filtering import NothingToLearn, classify_group, explain_useless_groups, has_signal, pass_rate
 from olmo_rl.rollout.group import GroupRollout, Workers, has_begun
 from olmo_rl.rollout.ledger import Ledger, Ticket
 from olmo_rl.rollout.seeds import sample_seeds
@@ -31,6 +31,8 @@ class Rules:
     """The engine stands still while the learner works."""
     waves: bool = False
     """Groups start together and are settled together, so that nothing depends on timing."""
+    compare_parts: bool = False
+    """A group whose rewards are equal is kept if their parts differ."""
 
 
 class Coordinator:
@@ -158,6 +160,7 @@ class Coordinator:
             return
         starting = [self._start(self.ledger.pending[group.id], group) for group in self._waiting]
         starting += [self._start(ticket) for ticket in self.ledger.admit()]
+        self._failure = self.ledger.cursor.failure
         self._waiting = []
         if not self.rules.waves:
             for group_id in starting:
@@ -215,9 +218,11 @@ class Coordinator:
 
     def _settle(self, group_id: int, episodes: tuple[Episode, ...]) -> None:
         group = self._group(group_id, self._running.pop(group_id), episodes)
+        cursor, prompt_index = self.ledger.cursor, self.ledger.pending[group_id].prompt_index
         if self.rules.retire_pass_rate is not None and pass_rate(group) >= self.rules.retire_pass_rate:
-            self.ledger.cursor.retired.add(self.ledger.pending[group_id].prompt_index)
-        outcome = classify_group(group, self.rules.active_sampling)
+            cursor.retired.add(prompt_index)
+        cursor.note(prompt_index, group, self.ledger.version, has_signal(group, self.rules.compare_parts))
+        outcome = classify_group(group, self.rules.active_sampling, self.rules.compare_parts)
         if outcome == "finished":
             self._finished[group_id] = group
             self.ledger.finish(group_id)

@@ -5,18 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from olmo_rl.types import Group
+
+Order = Callable[[int], Sequence[int] | np.ndarray]
+"""From an epoch to its order of prompts."""
+
 
 class PromptCursor:
     """Walks each epoch's order for ever, passing over retired prompts. Epochs count from 0."""
 
-    def __init__(self, order: Callable[[int], Sequence[int] | np.ndarray]) -> None:
+    def __init__(self, order: Order) -> None:
         self._order_of = order
         self._order = order(0)
         self.epoch = 0
         self.position = 0
         self.retired: set[int] = set()
+        self.failure: Exception | None = None
+        """Why it gives no more prompts, if a user's prompt sampler has failed."""
 
-    def next(self) -> tuple[int, int] | None:
+    def next(self, step: int = 0) -> tuple[int, int] | None:
         """The epoch and the prompt's index, or None when every prompt is retired."""
         while len(self.retired) < len(self._order):
             if self.position == len(self._order):
@@ -27,6 +34,9 @@ class PromptCursor:
             if index not in self.retired:
                 return self.epoch, index
         return None
+
+    def note(self, index: int, group: Group, step: int, had_signal: bool) -> None:
+        """Hears how a prompt's group was scored, which changes nothing in a fixed order."""
 
     def state(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "position": self.position, "retired": sorted(self.retired)}

@@ -19,17 +19,26 @@ class NothingToLearn(RunError):
         self.solved = solved
 
 
-def classify_group(group: Group, active_sampling: bool) -> Literal["finished", "filtered", "failed"]:
+def classify_group(
+    group: Group, active_sampling: bool, compare_parts: bool = False
+) -> Literal["finished", "filtered", "failed"]:
     """A group has failed if it has no usable episode, and is filtered if it would give no gradient."""
     rewarded = [episode for episode in group.episodes if episode.has_reward]
     if all(episode.fault or episode.masked == NON_FINITE_LOGPROB for episode in rewarded):
         return "failed"
     if not active_sampling:
         return "finished"
-    rewards_differ = len({episode.reward for episode in rewarded}) > 1
-    if rewards_differ and not all(episode.masked for episode in rewarded):
-        return "finished"
-    return "filtered"
+    return "finished" if has_signal(group, compare_parts) else "filtered"
+
+
+def has_signal(group: Group, compare_parts: bool = False) -> bool:
+    """Whether its rewards differ. For advantages that keep a reward's parts apart, a difference in one is enough."""
+    rewarded = [episode for episode in group.episodes if episode.has_reward]
+    if all(episode.masked for episode in rewarded):
+        return False
+    if len({episode.reward for episode in rewarded}) > 1:
+        return True
+    return compare_parts and any(episode.parts != rewarded[0].parts for episode in rewarded)
 
 
 def pass_rate(group: Group) -> float:

@@ -57,7 +57,7 @@ class Ledger:
             steps -= 1  # The batch in training still holds its slots.
         tickets = []
         while len(self.pending) < steps * self.batch_size:
-            place = self.cursor.next()
+            place = self.cursor.next(self.version)
             if place is None:
                 break
             epoch, prompt_index = place

@@ -20,7 +20,6 @@ from olmo_rl.processes.background import BackgroundLoop
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.rollout.coordinator import Coordinator, Rules
-from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.group import Workers
 from olmo_rl.rollout.ledger import Ledger
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups, write_groups
@@ -46,7 +45,8 @@ class RolloutService:
 
     One thread of one process calls it. With `steps`, it samples nothing for later steps. `max_length` is the longest
     sequence that the engines must hold, by default the dataset's `max_prompt_tokens` and `max_tokens` together. The
-    engines leave the first GPUs to this machine's `learners`.
+    engines leave the first GPUs to this machine's `learners`. With `compare_parts`, active sampling keeps a group whose
+    rewards are equal if their named parts differ.
 
     While a call waits, `on_wait` runs four times a second on the caller's thread. It is told whether a restarted engine
     needs the weights again, and may raise to end the wait. By default, the service sends the last weights itself.
@@ -63,6 +63,7 @@ class RolloutService:
         max_length: int | None = None,
         learners: int | None = None,
         on_wait: Callable[[bool], None] | None = None,
+        compare_parts: bool = False,
     ) -> None:
         config.check(dataset)
         self.config = config
@@ -79,9 +80,8 @@ class RolloutService:
         self.engines, self._scorer, self._environments = self._build_workers(model, max_length, learners)
         chat = ConversationRenderer(dataset.renderer)
         self._workers = Workers(self.engines, self._scorer, self._environments, chat, max_length)
-        cursor = PromptCursor(lambda epoch: dataset.order(config.seed, epoch))
-        ledger = Ledger(cursor, config.prompts_per_step, config.max_staleness, steps)
-        self.coordinator = Coordinator(ledger, dataset, self._workers, self._rules())
+        ledger = Ledger(config.cursor(dataset), config.prompts_per_step, config.max_staleness, steps)
+        self.coordinator = Coordinator(ledger, dataset, self._workers, self._rules(compare_parts))
         if resume_from is not None:
             self._restore(read_groups(Path(resume_from), SavedLedger))
         self._loop = self._build_loop()
@@ -166,7 +166,7 @@ class RolloutService:
     def _build_loop(self) -> BackgroundLoop:
         return BackgroundLoop("rollouts", self.config.idle_seconds)
 
-    def _rules(self) -> Rules:
+    def _rules(self, compare_parts: bool) -> Rules:
         config = self.config
         return Rules(
             sampling=self.sampling,
@@ -178,6 +178,7 @@ class RolloutService:
             take_turns=self.engines.takes_turns,
             # Episodes of turns move on as their environments answer, so their timing cannot be fixed.
             waves=config.max_staleness == 0 and self.engines.deterministic and not config.has_turns,
+            compare_parts=compare_parts,
         )
 
     def _restore(self, saved: SavedLedger) -> None:

@@ -36,12 +36,14 @@ class WitnessRecord:
     """The loss was the user's own, which may pass over a sample without saying why."""
     grad_norms: list[float] = field(default_factory=list)
     """Of each update that was applied."""
+    code_checksums: dict[str, int] = field(default_factory=dict)
+    """Of the files that held the user's loss and advantage, by function."""
 
 
 def _add_contexts_and_advantages(fields: dict[str, Any]) -> dict[str, Any]:
     """Format 1 knew only advantages against the group's mean, and neither what was read nor what was clipped."""
     visits = [visit | {"context_checksum": None, "held_back": None} for visit in fields["visits"]]
-    return fields | {"visits": visits, "advantaged_tokens": None, "users_loss": False, "grad_norms": []}
+    return fields | {"visits": visits, "advantaged_tokens": None, "users_loss": False}
 
 
 FORMAT = Format(_add_contexts_and_advantages)

@@ -18,14 +18,16 @@ from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.learner.reference import ReferenceConfig
 from olmo_rl.learner.teacher import Teacher, TeacherConfig
 from olmo_rl.nn.config import ModelConfig
-from olmo_rl.objectives.advantages import ADVANTAGES, AdvantageEstimator
+from olmo_rl.objectives.advantages import ADVANTAGES, NEED_GROUPS, AdvantageEstimator
 from olmo_rl.objectives.plugins import check_choice
 from olmo_rl.objectives.policy import PolicyLossConfig
+from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.store.objective_state import read_objective_state, write_objective_state
 from olmo_rl.store.path_fields import PathKind, holds
-from olmo_rl.store.witness import WitnessRecord
+from olmo_rl.store.witness import WitnessRecord, read_witness_record
 from olmo_rl.train.base_module import LearnerTrainModule, LearnerTrainModuleConfig
 from olmo_rl.train.loaders.groups import GroupLoader, GroupLoaderCallback
+from olmo_rl.train.loaders.rollouts import RolloutDataLoader
 from olmo_rl.train.policy_batch import StepPlan, plan_step
 from olmo_rl.train.policy_shares import ShareDealer
 
@@ -67,6 +69,19 @@ class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
         if self.advantages == "none" and self.teacher.name is None and self.loss.is_built_in:
             raise UsageError("train_module.advantages=none leaves nothing to learn from without a teacher.name.")
 
+    def check_sampling(self, sampling: RolloutConfig) -> None:
+        """Refuses batches from which these advantages could learn nothing."""
+        if self.advantages == "none" and sampling.active_sampling:
+            raise UsageError(
+                "train_module.advantages=none ignores rewards, but active sampling would drop each group whose "
+                "rewards are equal. Add --no-active-sampling."
+            )
+        if sampling.samples_per_prompt == 1 and self.advantages in NEED_GROUPS:
+            raise UsageError(
+                f"data_loader.samples_per_prompt must be at least 2 with train_module.advantages={self.advantages}, "
+                "which compares the samples of a prompt. For one sample, set train_module.advantages=batch."
+            )
+
     def check(self, model: ModelConfig) -> None:
         """Everything that can be found wrong without weights. It loads the user's loss and advantage."""
         self.validate()
@@ -103,6 +118,10 @@ class PolicyTrainModule(LearnerTrainModule):
     def __init__(self, model: ModelConfig, config: PolicyTrainModuleConfig) -> None:
         self._loss = config.loss.build(config.teacher.weight if config.teacher.name else 0.0)
         self._estimator = AdvantageEstimator(config.advantages, config.advantage_settings)
+        self._code_checksums: dict[str, int] = {}
+        for plugin in (self._loss.plugin, self._estimator.plugin):
+            if plugin.source_checksum is not None:
+                self._code_checksums[plugin.name] = plugin.source_checksum
         super().__init__(Learner(config, model), config)
         self.config, learner = config, self.learner
         self.reference = config.reference.build(learner) if config.loss.kl_weight else None
@@ -123,6 +142,22 @@ class PolicyTrainModule(LearnerTrainModule):
         if isinstance(loader := self.trainer.data_loader, GroupLoader):
             loader.attach(self)
             self.trainer.add_callback("olmo_rl_rollouts", GroupLoaderCallback(loader, self, self.take_witness_record))
+        if isinstance(loader, RolloutDataLoader):
+            self.config.check_sampling(loader.config)
+            loader.compare_parts = self.config.advantages == "gdpo"
+
+    def pre_train(self) -> None:
+        super().pre_train()
+        if self.control.rank == 0 and isinstance(loader := self.trainer.data_loader, GroupLoader):
+            self._warn_of_changed_code(loader.earlier_witness())
+
+    def _warn_of_changed_code(self, witness: Path) -> None:
+        """A config names the user's files, and so cannot tell that they were edited."""
+        if self._code_checksums and witness.exists():
+            recorded = read_witness_record(witness).code_checksums
+            for code, checksum in self._code_checksums.items():
+                if recorded.get(code, checksum) != checksum:
+                    log.warning(f"The file of {code} has changed since the step that {witness} records.")
 
     def train_batch(self, batch: dict[str, Any], dry_run: bool = False) -> None:
         """Takes every update of the step but the last, whose gradient is left for `optim_step`."""
@@ -146,6 +181,7 @@ class PolicyTrainModule(LearnerTrainModule):
             skipped=plan.skipped,
             advantaged_tokens=None if self._estimator.is_against_group_mean else plan.advantaged_tokens,
             users_loss=not config.loss.is_built_in,
+            code_checksums=self._code_checksums,
         )
         self._step = _Step(plan, record, started)
         self._run_updates(self._step, shares, temperature)

@@ -284,3 +284,13 @@ DDP = upstream.TransformerDataParallelConfig(DataParallelType.ddp, param_dtype=D
 def test_what_is_not_supported_is_refused_in_the_config(settings, message):
     with pytest.raises(UsageError, match=message):
         LearnerConfig(**settings).validate()
+
+
+def test_a_saved_state_records_its_precision_and_its_checksums(tmp_path, caplog):
+    make_learner(precision="bfloat16").save_state(tmp_path)
+    make_learner().load_state(tmp_path)
+    assert "was trained in bfloat16, and this learner computes in float32" in caplog.text
+    file = next(tmp_path.glob("model_and_optim/*.distcp"))
+    file.write_bytes(file.read_bytes()[::-1])
+    with pytest.raises(UsageError, match="is damaged"):
+        make_learner().load_state(tmp_path)

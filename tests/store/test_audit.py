@@ -110,6 +110,26 @@ def lose_a_pending_group(folder):
     write_groups(path, saved)
 
 
+def remove(*patterns):
+    def tamper(folder):
+        for pattern in patterns:
+            for path in folder.path.glob(pattern):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    return tamper
+
+
+def keep_only_the_witness(folder):
+    remove("rollouts", "step*")(folder)
+    folder.metrics.write_text("")
+
+
+def zero_a_block_of_the_weights(folder):
+    file = max(folder.checkpoint(3).glob("model_and_optim/*.distcp"), key=lambda path: path.stat().st_size)
+    content = file.read_bytes()
+    file.write_bytes(content[:2000] + bytes(512) + content[2512:])
+
+
 @pytest.mark.parametrize(
     "tamper, finding",
     [
@@ -119,6 +139,13 @@ def lose_a_pending_group(folder):
         (lose_a_pending_group, "checkpoint of step 3: .* not accounted for"),
         (lambda folder: folder.rollouts(3).unlink(), "step 3: .* missing or damaged"),
         (lambda folder: folder.witness(1).write_text("{"), "step 1: .* missing or damaged"),
+        (lambda folder: folder.witness(1).write_text('{"format": 2}'), "step 1: .* missing or damaged"),
+        (remove("rollouts", "witness", "step*"), "step 1: .* missing or damaged"),
+        (remove("*/step000003.*", "step*"), "step 3: .* missing or damaged"),
+        (keep_only_the_witness, "step 1: .* missing or damaged"),
+        (lambda folder: folder.metrics.write_text(""), "step 1: .* has no row"),
+        (remove(f"step3/{LEDGER_FILE}"), "checkpoint of step 3: .* missing or damaged"),
+        (zero_a_block_of_the_weights, "checkpoint of step 3: it is damaged"),
     ],
 )
 def test_records_that_disagree_fail(tmp_path, clean_run, tamper, finding):

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,9 +14,9 @@ from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.train.callbacks import Callback
 
 from olmo_rl import metric_names
-from olmo_rl.store.files import write_atomically
+from olmo_rl.store.files import explaining_write_errors
 from olmo_rl.store.folder import RunFolder
-from olmo_rl.store.rollouts import StepRollouts, encode_groups
+from olmo_rl.store.rollouts import StepRollouts, write_groups
 from olmo_rl.store.witness import WitnessRecord, write_witness_record
 from olmo_rl.train.base_module import LearnerTrainModule
 from olmo_rl.train.batch_metrics import batch_metrics
@@ -42,6 +42,10 @@ class GroupLoader(DataLoaderBase):
     @abstractmethod
     def next_rollouts(self) -> StepRollouts | None:
         """The next step's rollouts, on rank 0. If there are none, the supervisor has an early ending."""
+
+    def earlier_witness(self) -> Path:
+        """The record of a step that the next ones are meant to be like, if it exists: on a resume, the last one."""
+        return self.folder.witness(self.module.trainer.global_step)
 
     def start(self) -> None:
         """Runs before the first step, with the weights loaded."""
@@ -114,6 +118,7 @@ class GroupLoaderCallback(Callback):
 
     def post_attach(self) -> None:
         self._scribe = ThreadPoolExecutor(1, "olmo-rl-rollouts")
+        self._drafting: Future[dict[str, float]] | None = None
 
     def pre_train(self) -> None:
         self.loader.start()
@@ -124,17 +129,28 @@ class GroupLoaderCallback(Callback):
     def pre_step(self, batch: dict[str, Any]) -> None:
         self.module.record_metrics({metric_names.TIME_WAITING: time.perf_counter() - self._step_started})
         if (rollouts := self.loader.rollouts) is not None:
-            # A large batch takes seconds to encode, so that happens while it is trained on.
-            self._record = self._scribe.submit(lambda: (encode_groups(rollouts), batch_metrics(rollouts)))
+            # A large batch takes seconds to write, so that happens while it is trained on.
+            self._drafting = self._scribe.submit(self._write_draft, rollouts)
+
+    @property
+    def _draft(self) -> Path:
+        """The rollouts get their own name only when their step is done."""
+        return self.loader.folder.rollouts(0).with_name(".next.parquet")
+
+    def _write_draft(self, rollouts: StepRollouts) -> dict[str, float]:
+        write_groups(self._draft, rollouts)
+        return batch_metrics(rollouts)
 
     def post_train_batch(self) -> None:
         self.loader.step_done()
         self.module.watchdog.mark("recording a step")
         witness_record = self.take_witness_record()
-        if self.loader.rollouts is not None:
-            content, metrics = self._record.result()
+        if self._drafting is not None:
+            metrics = self._drafting.result()
             write_witness_record(self.loader.folder.witness(self.step), witness_record)
-            write_atomically(self.loader.folder.rollouts(self.step), content)
+            with explaining_write_errors(path := self.loader.folder.rollouts(self.step)):
+                self._draft.replace(path)
+            self._drafting = None
             self.module.record_metrics(metrics | {metric_names.TIME_TOTAL: time.perf_counter() - self._step_started})
 
     def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
@@ -149,5 +165,7 @@ class GroupLoaderCallback(Callback):
         self.loader.finish()
 
     def close(self) -> None:
+        if self._drafting is not None:
+            self._drafting.add_done_callback(lambda _: self._draft.unlink(missing_ok=True))  # Its step failed.
         self._scribe.shutdown(wait=False)
         self.loader.close()

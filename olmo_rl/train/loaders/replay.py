@@ -1,5 +1,7 @@
 """Batches from a run folder instead of engines."""
 
+from pathlib import Path
+
 import torch.distributed as dist
 
 from olmo_rl.store.folder import RunFolder
@@ -15,6 +17,9 @@ class ReplayDataLoader(GroupLoader):
     @property
     def total_batches(self) -> int:
         return len(self._source.rollout_steps())
+
+    def earlier_witness(self) -> Path:
+        return self._source.witness(self.module.trainer.global_step + 1)
 
     def next_rollouts(self) -> StepRollouts | None:
         if self.module.control.rank != 0:

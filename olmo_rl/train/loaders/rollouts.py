@@ -53,6 +53,8 @@ class RolloutDataLoader(GroupLoader):
         self.dataset = dataset
         self.max_length = dataset.max_prompt_tokens + config.max_tokens
         """The longest sequence that the engines must hold. An evaluation may raise it before the run starts."""
+        self.compare_parts = False
+        """Whether the filter looks at a reward's parts too. The train module knows if its advantages do."""
         self.service: RolloutService | None = None
         """On rank 0, once the run has started."""
 
@@ -80,6 +82,7 @@ class RolloutDataLoader(GroupLoader):
                 steps=trainer.max_steps,
                 resume_from=self._ledger_of_this_step(),
                 max_length=self.max_length,
+                compare_parts=self.compare_parts,
                 on_wait=supervisor.keep_in_touch,
             )
             self.service.engines.hurry_when(lambda: _upstream.cancel_reason(trainer) is not None)

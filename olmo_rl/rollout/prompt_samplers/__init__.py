@@ -1,0 +1,1 @@
+"""Choosing which prompts to sample next, from how each has fared."""
