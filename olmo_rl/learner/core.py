@@ -22,15 +22,18 @@ from olmo_rl.learner.export import check_saved_shapes, export_model
 from olmo_rl.learner.largest_pack import MEMORY_ADVICE, PackSize, run_largest_pack
 from olmo_rl.learner.loading import copy_into
 from olmo_rl.learner.optimizer import build_optimizer, change_settings, optimizer_state
+from olmo_rl.learner.origin import check_base, origin_of
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.settings import LearnerSettings
 from olmo_rl.learner.sharded import ShardedModel
+from olmo_rl.learner.stock_state import with_stock_keys
 from olmo_rl.learner.weights import MergedWeights, whole
-from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.config import ModelConfig, as_model_config
 from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
 from olmo_rl.store.integrity import require_whole, write_checksums
 from olmo_rl.store.model_record import recorded_precision, write_model_record
+from olmo_rl.store.prompting import write_prompting
 from olmo_rl.types import Datum, Visit, Weights
 
 log = logging.getLogger(__name__)
@@ -78,6 +81,7 @@ class Learner:
 
     def __init__(self, config: LearnerSettings, model: ModelConfig, *, scalar_head: bool = False):
         config.validate()
+        model = as_model_config(model)
         model.validate()
         self.config, self.model_config = config, model
         self.ranks = Ranks(config)
@@ -88,6 +92,9 @@ class Learner:
         self.optim = build_optimizer(config.optim, self.model)
         self._trained = self.policy.trained
         self.accumulator = GradientAccumulator(self.policy, self.packing, witnessed=config.witness)
+        self.origin = origin_of(model)
+        self.prompting: Mapping[str, Any] | None = None
+        """The `prompting` of the dataset that it trains on, which its checkpoints and exports then carry."""
         self.version = 0
         """Counts the changes to the weights since this learner was built."""
         self.zero_grads()
@@ -222,15 +229,27 @@ class Learner:
         target = Path(folder, "model_and_optim")
         if any(self.ranks.gather(target.exists(), everyone=True)):
             raise UsageError(f"{folder} already holds a saved state. Give a new folder.")
-        checkpoint.save_state_dict(target, self.state_dict())
+        checkpoint.save_state_dict(target, self.state_to_save(self.state_dict()))
         if self._control.rank == 0:
-            write_model_record(Path(folder), dataclasses.asdict(self.model_config), self._precision)
+            self.write_records(Path(folder))
         write_checksums(Path(folder), self._control)
+
+    def state_to_save(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A `state_dict` as a checkpoint holds it, in which OLMo-core's own train module can load it too."""
+        return with_stock_keys(state, self.optim, self._trained, self.model.tie_word_embeddings)
+
+    def write_records(self, folder: Path) -> None:
+        """Writes the files that tell what a checkpoint's tensors belong to. One rank calls it."""
+        write_model_record(folder, dataclasses.asdict(self.model_config), self._precision)
+        self.origin.write(folder)
+        if self.prompting is not None:
+            write_prompting(folder, self.prompting)
 
     def load_state(self, folder: str | Path, *, optim: bool = True) -> None:
         """Reads a `save_state` folder or a run's `step{N}` folder, written by any number of ranks."""
         check_saved_shapes(Path(folder), self._trained)
         require_whole(Path(folder), self._control)
+        check_base(Path(folder), self.origin)
         saved = recorded_precision(Path(folder)) or self._precision
         if saved != self._precision and self.model_config.lora is None and self._control.rank == 0:
             log.warning(
@@ -260,4 +279,5 @@ class Learner:
             merge=merge,
             trained_in=self.policy.dtype,
             chat_template=chat_template,
+            prompting=self.prompting,
         )

@@ -78,10 +78,13 @@ def export_model(
     trained_in: torch.dtype,
     chat_template: str | None = None,
     prompting: Mapping[str, Any] | None = None,
+    stored_in: torch.dtype = torch.float32,
+    context: int | None = None,
 ) -> None:
     """`parameters` give names and shapes, and `read` gives whole values. Every rank calls it, and rank 0 writes.
 
-    `prompting` is a dataset's. A `chat_template` takes its place, and is written letter for letter.
+    `prompting` is a dataset's. A `chat_template` takes its place, and is written letter for letter. A whole
+    model's tensors are `stored_in` that type, and its config names `context` positions if that is given.
     """
     start = model_folder(model.source, weights=False)
     if out.is_file() or out.resolve() in (start.resolve(), Path(model.name).expanduser().resolve()):
@@ -97,7 +100,8 @@ def export_model(
 
     if model.lora is None or merge:
         weights = MergedWeights(parameters, as_trained, hf_config, model.lora)
-        save_hf_folder(weights, hf_config, model.source, out, chat)
+        hf_config.max_position_embeddings = context or hf_config.max_position_embeddings
+        save_hf_folder(weights, hf_config, model.source, out, chat, stored_in)
         return
     trained = {hf_name(name, hf_config): read(name).cpu() for name, value in parameters.items() if value.requires_grad}
     if get_rank() == 0:

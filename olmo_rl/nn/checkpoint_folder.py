@@ -86,10 +86,10 @@ def native_folder(
 def _find_tokenizer(checkpoint: Path | None, given: str | None, identifier: str | None) -> tuple[Path | None, str]:
     """Its folder, or why there is none. A learner that is given token ids needs none, so that is no error yet."""
     if given is not None:
-        return _tokenizer_folder(given), ""
+        return tokenizer_folder(given), ""
     if checkpoint is None:
         _warn_of_byte_tokenizer()
-        return _tokenizer_folder("tiny"), ""
+        return tokenizer_folder("tiny"), ""
     for folder in (checkpoint, checkpoint / "tokenizer", checkpoint.parent / "tokenizer"):
         if has_tokenizer(folder):
             return folder, ""
@@ -101,12 +101,13 @@ def _find_tokenizer(checkpoint: Path | None, given: str | None, identifier: str 
 @functools.cache
 def _try_tokenizer(identifier: str) -> tuple[Path | None, str]:
     try:
-        return _tokenizer_folder(identifier), ""
+        return tokenizer_folder(identifier), ""
     except UsageError as error:
         return None, str(error)
 
 
-def _tokenizer_folder(name: str) -> Path:
+def tokenizer_folder(name: str) -> Path:
+    """Of a hub name or a path that need hold no model."""
     folder = Path(name).expanduser()
     if name == "tiny":
         return tiny_folder("tiny-qwen3")

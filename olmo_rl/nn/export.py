@@ -31,11 +31,18 @@ _REPLACED = (
 )
 
 
-def save_hf_folder(weights: Weights, hf_config: Any, start: str, out: Path, chat: ChatFiles | None = None) -> None:
+def save_hf_folder(
+    weights: Weights,
+    hf_config: Any,
+    start: str,
+    out: Path,
+    chat: ChatFiles | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> None:
     """Writes a folder that transformers loads, from the model named `start`. Every rank calls it, and rank 0 writes."""
     if get_rank() == 0:
         with whole_folder(Path(out)) as draft:
-            dtype = _write_weights(weights, draft)
+            _write_weights(weights, draft, dtype)
             save_chat_files(model_folder(start, weights=False), draft, chat or ChatFiles())
             write_fields(draft / "config.json", _config_fields(start, hf_config, dtype))
     else:
@@ -90,28 +97,26 @@ def _config_fields(start: str, hf_config: Any, dtype: torch.dtype) -> dict[str, 
     return fields
 
 
-def _write_weights(weights: Weights, out: Path) -> torch.dtype:
+def _write_weights(weights: Weights, out: Path, dtype: torch.dtype) -> None:
     files: dict[str, str] = {}
     size = 0
-    for number, shard in enumerate(_shards(weights), 1):
+    for number, shard in enumerate(_shards(weights, dtype), 1):
         file = "model.safetensors" if len(shard) == len(weights.shapes) else f"model-{number:05}.safetensors"
         save_file(shard, out / file, {"format": "pt"})
         files |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
-        dtype = next(iter(shard.values())).dtype
         shard.clear()
     if len(set(files.values())) > 1:
         write_fields(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
-    return dtype
 
 
-def _shards(weights: Weights) -> Iterator[dict[str, torch.Tensor]]:
+def _shards(weights: Weights, dtype: torch.dtype) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
     size = 0
     for name, tensor in weights.tensors():
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, size = {}, 0
-        shard[name] = tensor.detach().cpu().contiguous()
+        shard[name] = tensor.detach().to("cpu", dtype).contiguous()
         size += tensor.nbytes
     yield shard

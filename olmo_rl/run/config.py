@@ -13,8 +13,8 @@ from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.contamination import warn_of_overlap
 from olmo_rl.field_types import check_field_types
-from olmo_rl.nn.config import ModelConfig
-from olmo_rl.nn.hub import load_hf_config, load_tokenizer
+from olmo_rl.nn.config import ModelConfig, as_model_config
+from olmo_rl.nn.hub import context_length, load_hf_config, load_tokenizer
 from olmo_rl.run.codec import encode
 from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
@@ -29,6 +29,7 @@ from olmo_rl.train.eval_callback import EvalCallback
 from olmo_rl.train.export_callback import ExportCallback
 from olmo_rl.train.loaders.rollouts import RolloutDataLoaderConfig
 from olmo_rl.train.policy_module import PolicyTrainModuleConfig
+from olmo_rl.train.stock_callbacks import check_callbacks
 from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 FORMAT: Format[dict[str, Any]] = Format()
@@ -63,12 +64,16 @@ class BaseRunConfig(Config, ABC):
     launch: LaunchConfig = field(default_factory=LaunchConfig)
     """The Beaker job that `olmo-rl launch` submits."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_model_config(value) if name == "model" else value)
+
     def validate(self) -> None:
         """Checks values only: it reads no file and loads no model."""
         FORMAT.upgrade("The config", self.format, {})
         check_field_types(self)
         self.model.validate()
         self.launch.validate()
+        check_callbacks(self.trainer.callbacks)
         if self.trainer.max_duration.value < 0:
             raise UsageError("The number of steps (trainer.max_duration.value) must be 0 or more.")
         scheme, is_url, place = str(self.trainer.save_folder).rpartition("://")
@@ -122,13 +127,14 @@ class RunConfig(BaseRunConfig):
     def build(self) -> Trainer:
         self.validate()
         check_wandb(self.trainer.callbacks)
-        load_hf_config(self.model.source)
+        context = context_length(load_hf_config(self.model.source))
         tokenizer = load_tokenizer(self.model.source)
         dataset = self.dataset.build(tokenizer)
         self.data_loader.check(dataset)
         eval_sets = self.eval.build(self.dataset, tokenizer)
         for prompts in eval_sets.values():
             self.data_loader.rewards.check_dataset(prompts)
+            prompts.warn_past_context(context, self.eval.max_tokens or self.data_loader.max_tokens)
         warn_of_overlap(dataset, eval_sets)
         folder = RunFolder(self.trainer.save_folder)
         if steps := folder.checkpoint_steps():

@@ -136,6 +136,8 @@ class Takeover:
         dataset = getattr(trainer.data_loader, "dataset", None)  # A replay has none.
         if dataset is not None:
             record.data_fingerprint = dataset.fingerprint
+        elif record.prompting:
+            module.learner.prompting = record.prompting
         if isinstance(dataset, PromptDataset):
             record.prompting = dict(dataset.prompting)
             record.stop_tokens = list(dataset.renderer.stop_tokens(stop_tokens(pinned.model.source)))

@@ -1,6 +1,5 @@
 """What every train module here does: a `Learner` inside the stock Trainer, with bookkeeping that cannot hang."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -23,13 +22,16 @@ from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.learner.gpu_usage import take_gpu_metrics
-from olmo_rl.store.model_record import recorded_precision, write_model_record
+from olmo_rl.learner.origin import check_base
+from olmo_rl.store.model_record import recorded_precision
+from olmo_rl.train.hf_converter import adapt_converter
 from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
 from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
 from olmo_rl.train.lifecycle.saving import HostCopy, write_tensors
 from olmo_rl.train.lifecycle.supervisor import Supervisor
 from olmo_rl.train.lifecycle.trainer_options import set_trainer_options
+from olmo_rl.train.stock_callbacks import adapt_callbacks
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,9 @@ class LearnerTrainModule(TrainModule):
     def on_attach(self) -> None:
         self._attached = self.trainer
         set_trainer_options(self.trainer, self.control)
+        adapt_callbacks(self.trainer, lambda callback: adapt_converter(callback, self.learner, self.is_finished))
+        dataset = getattr(self.trainer.data_loader, "dataset", None)
+        self.learner.prompting = getattr(dataset, "prompting", self.learner.prompting)
         self.trainer.add_callback("olmo_rl_keepalive", KeepaliveCallback())
         self.trainer.add_callback("olmo_rl_bookkeeping", BookkeepingCallback(self.control, self.watchdog))
         self.trainer.add_callback("olmo_rl_run_folder", self._run_folder)
@@ -84,6 +89,10 @@ class LearnerTrainModule(TrainModule):
             torch.cuda.empty_cache()  # An engine may be about to share this GPU.
             peak = take_gpu_metrics(self.learner.ranks, 1.0).get(metric_names.GPU_PEAK_GIB, 0)
             log.info(f"The largest pack fits: it peaks at {peak:.1f} GiB.")
+
+    def is_finished(self) -> bool:
+        """Whether the run has ended, and was neither interrupted nor failed. All ranks call it."""
+        return self.control.broadcast(self.supervisor.ending.is_success)
 
     def longest_sequence(self) -> int:
         """In tokens, if the data loader says."""
@@ -153,17 +162,19 @@ class LearnerTrainModule(TrainModule):
         """
         self.watchdog.mark("saving a checkpoint")
         if self.control.rank == 0:
-            write_model_record(Path(folder).parent, dataclasses.asdict(self.model_config), self.precision)
+            self.learner.write_records(Path(folder).parent)
+        state = self.learner.state_to_save(self.state_dict())
         if host_copy is None:
-            write_tensors(Path(folder), self.state_dict(), self.control, process_group, thread_count)
+            write_tensors(Path(folder), state, self.control, process_group, thread_count)
         else:
-            host_copy.take(self.state_dict())
+            host_copy.take(state)
 
     def load_state_dict_direct(
         self, folder: str, *, process_group: Any, thread_count: int | None, load_optim_state: bool | None, **_: Any
     ) -> None:
         state = self.state_dict(optim=load_optim_state)
         check_saved_shapes(Path(folder).parent, state["model"])
+        check_base(Path(folder).parent, self.learner.origin)
         self._keep_to_what_is_saved(state, folder)
         load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
         self.load_state_dict(state)
