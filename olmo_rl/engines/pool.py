@@ -53,7 +53,7 @@ class EnginePool:
         self._factories = factories
         self._patience = Patience(stall_seconds)
         self._max_restarts = max_restarts
-        self._publisher = publisher or DirectPublisher()
+        self.publisher = publisher or DirectPublisher()
         self._site = site
         self._resources = contextlib.AsyncExitStack()
 
@@ -147,7 +147,7 @@ class EnginePool:
             members = newcomers
         self._publishing = True
         try:
-            errors = self._publisher.publish(version, weights, [member.engine for member in members], self._patience)
+            errors = self.publisher.publish(version, weights, [member.engine for member in members], self._patience)
         finally:
             self._publishing = False
 
