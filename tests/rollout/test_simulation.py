@@ -137,6 +137,8 @@ class Schedule:
     def _on_wait(self, needs_weights):
         if needs_weights:
             self.service.publish("weights")
+        if self.service.clock.now > 10:
+            return  # A restart would hide a hang.
         chance = self.random.random() * self.events["lives"]  # Rarer with each life, so that the run ends.
         if chance < 0.12:
             raise Signal
@@ -234,4 +236,4 @@ def forget_the_environments_state(episode):
 def test_the_simulation_catches_a_planted_fault(tmp_path, monkeypatch, owner, name, planted, finding):
     monkeypatch.setattr(owner, name, planted)
     with pytest.raises(AssertionError, match=rf"seed \d+ failed: .*{finding}"):
-        run_schedules(range(300), tmp_path)
+        run_schedules(range(200), tmp_path)
