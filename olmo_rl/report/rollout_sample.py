@@ -20,6 +20,7 @@ from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 from olmo_rl.store.rollouts import read_table
+from olmo_rl.types import NO_VERDICT
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ _SPREAD = 100
 """The budget is divided among this many steps at most. What is left over goes to more steps."""
 _COLUMNS = [
     *("outcome", "group", "prompt_id", "source", "messages", "ground_truth"),
-    *("tokens", "versions", "finish", "text", "reward", "correct", "masked", "fault", "turns", "transcript"),
+    *("tokens", "versions", "finish", "text", "reward", "correct", "masked", "fault"),
+    *("row_id", "parts", "turns", "transcript"),
 ]
 
 
@@ -76,6 +78,7 @@ def _coarse_to_fine(steps: Sequence[int]) -> Iterator[int]:
 def _draw_groups(table: pa.Table, allowance: int, seed: int) -> tuple[list[int], int]:
     """The rows of groups drawn until they cost the allowance, and that cost. Size plays no part in who is drawn."""
     prompts = pc.binary_length(table["messages"]).to_pylist()
+    # An episode of turns is shown by its transcript, which has its text.
     texts = pc.max_element_wise(pc.binary_length(table["text"]), pc.binary_length(table["transcript"])).to_pylist()
     by_group = defaultdict(list)
     for row, group in enumerate(table["group"].to_pylist()):
@@ -96,8 +99,9 @@ def _group(step: int, rows: list[dict[str, Any]], cutter: "_Cutter") -> dict[str
         "step": step,
         "id": first["group"],
         "outcome": first["outcome"],
+        "reason": _why_discarded(rows),
         "dataset": first["source"],
-        "promptId": first["prompt_id"],
+        "promptId": first["row_id"] or first["prompt_id"],
         "messages": [[message["role"], message["content"]] for message in json.loads(first["messages"])],
         "truth": truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False),
         "episodes": [_episode(row, cutter) for row in rows],
@@ -105,14 +109,21 @@ def _group(step: int, rows: list[dict[str, Any]], cutter: "_Cutter") -> dict[str
 
 
 def _episode(row: dict[str, Any], cutter: "_Cutter") -> dict[str, Any]:
-    episode = {
-        "reward": float(f"{row['reward']:.6g}") if math.isfinite(row["reward"]) else None,
+    turns = _messages(row, cutter)
+    has_reward = row["masked"] != NO_VERDICT and math.isfinite(row["reward"])
+    return {
+        "reward": row["reward"] if has_reward else None,
+        "parts": [[name, score] for name, score in row["parts"] if math.isfinite(score)],
         "tokens": len(row["tokens"]),
+        "versions": list(dict.fromkeys(row["versions"])),
         "notes": _notes(row),
+        "turns": turns,
+        "pieces": [] if turns else cutter.pieces(row["text"], row["tokens"], row["versions"]),
     }
-    if not row["turns"]:
-        return episode | {"pieces": cutter.pieces(row["text"], row["tokens"], row["versions"])}
 
+
+def _messages(row: dict[str, Any], cutter: "_Cutter") -> list[tuple[str, str, list[tuple[int | None, str]]]]:
+    """An episode of turns: each message's role, its tool's name, and its text by weight version."""
     messages, turns, start = [], iter(row["turns"]), 0
     for message in json.loads(row["transcript"]):
         pieces: list[tuple[int | None, str]] = [(None, message["content"])]
@@ -120,9 +131,21 @@ def _episode(row: dict[str, Any], cutter: "_Cutter") -> dict[str, Any]:
             end = start + next(turns)["sampled"]
             pieces = cutter.pieces(message["content"], row["tokens"][start:end], row["versions"][start:end])
             start = end
-        messages.append([message["role"], message.get("name", ""), pieces])
-    # The text is in the messages, so these pieces only list the versions.
-    return episode | {"pieces": [(version, "") for version in dict.fromkeys(row["versions"])], "messages": messages}
+        messages.append((message["role"], message.get("name", ""), pieces))
+    return messages
+
+
+def _why_discarded(rows: list[dict[str, Any]]) -> str:
+    if rows[0]["outcome"] == "failed":
+        return "no sample could be used"
+    if rows[0]["outcome"] != "filtered":
+        return ""
+    rewards = [row["reward"] for row in rows if row["masked"] != NO_VERDICT]
+    if len(rewards) < 2:
+        return "too few samples were scored"
+    if len(set(rewards)) == 1:
+        return f"all rewards equal {rewards[0]:g}"
+    return "every sample is masked" if all(row["masked"] for row in rows) else "no sample has an advantage"
 
 
 def _notes(row: dict[str, Any]) -> list[str]:
@@ -162,6 +185,5 @@ class _Cutter:
             self.is_exact = False
             return len(text) * index // len(tokens)
         # A character whose bytes straddle the change goes after the mark.
-        return len(
-            os.path.commonprefix([text, self._tokenizer.decode(tokens[:index], clean_up_tokenization_spaces=False)])
-        )
+        before = self._tokenizer.decode(tokens[:index], clean_up_tokenization_spaces=False)
+        return len(os.path.commonprefix([text, before]))

@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one, and moving aside what is in the way."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -61,7 +62,7 @@ def lock_folder(path: Path, user: str, flag: str) -> BaseFileLock:
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.resolve() / ".lock", is_singleton=True, thread_local=False)
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=0.2)  # Long enough for `is_locked` to have looked.
     except Timeout:
         raise UsageError(f"Another {user} is using {path}. Stop it, or choose another {flag}.") from None
     except OSError as error:
@@ -72,6 +73,16 @@ def lock_folder(path: Path, user: str, flag: str) -> BaseFileLock:
 def check_format(path: Path | str, found: object, known: int) -> None:
     if found != known:
         raise UsageError(f"{path} has format {found!r}, and this olmo-rl reads format {known}. Upgrade olmo-rl.")
+
+
+def is_locked(path: Path) -> bool:
+    """Looks without writing, so it also works on a folder that can only be read."""
+    try:
+        with (path / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def damaged(path: Path, error: BaseException) -> UsageError:

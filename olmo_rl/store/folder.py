@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from olmo_rl.errors import UsageError
-from olmo_rl.store.files import lock_folder, move_aside, write_atomically
+from olmo_rl.store.files import is_locked, lock_folder, move_aside, write_atomically
 from olmo_rl.store.metrics import read_metrics
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,10 @@ class RunFolder:
 
     def lock(self) -> BaseFileLock:
         return lock_folder(self.path, "run", "--save-folder")
+
+    def is_in_use(self) -> bool:
+        """Whether a run holds the folder now."""
+        return is_locked(self.path)
 
     def records_by_step(self) -> list[tuple[int, Path]]:
         """The rollouts, witness records, evaluations and exports, each with its step."""

@@ -6,8 +6,15 @@ const filters = byId("filters").elements;
 const within = (value, low, high) =>
   (low.value === "" || value >= low.valueAsNumber) && (high.value === "" || value <= high.valueAsNumber);
 
-const episodeMatches = (episode) =>
-  within(episode.reward, filters.lowReward, filters.highReward) && (!filters.changed.checked || episode.pieces.length > 1);
+function episodeMatches(episode) {
+  const { lowReward, highReward, highBound, changed, faulty } = filters;
+  if (lowReward.value !== "" || highReward.value !== "") {
+    if (episode.reward == null || !within(episode.reward, lowReward, highReward)) return false;
+    if (highBound.value === "to below" && episode.reward === highReward.valueAsNumber) return false;
+  }
+  if (faulty.checked && !episode.notes.some((note) => note.startsWith("verifier"))) return false;
+  return !changed.checked || episode.versions.length > 1;
+}
 
 const groupMatches = (group) =>
   within(group.step, filters.firstStep, filters.lastStep) &&
@@ -15,34 +22,45 @@ const groupMatches = (group) =>
   [group.outcome, ""].includes(filters.outcome.value) &&
   group.episodes.some(episodeMatches);
 
-const meanReward = (group) => group.episodes.reduce((sum, episode) => sum + episode.reward, 0) / group.episodes.length;
+function meanReward(group) {
+  const rewards = group.episodes.map((episode) => episode.reward).filter((reward) => reward != null);
+  return rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
+}
 
-const markedText = (pieces) =>
-  pieces.flatMap(([version, piece], index) =>
+const outcomeOf = (group) => (group.reason ? `${group.outcome}: ${group.reason}` : group.outcome);
+
+// A completion that was cut off is no fault, and seldom why its group was filtered.
+const NOTE_CLASSES = { correct: "tag good", truncated: "tag muted" };
+
+function markedText(pieces) {
+  const parts = pieces.flatMap(([version, piece], index) =>
     index ? [element("span", "change", `v${version}`), element("span", "piece later", piece)] : [element("span", "piece", piece)],
   );
+  return element("pre", "", ...parts);
+}
 
-const turnByTurn = (messages) =>
-  messages.map(([role, name, pieces]) =>
-    element(
-      "span",
-      role === "assistant" ? "turn" : "turn added",
-      element("span", "speaker muted", `${role} ${name}`.trim()),
-      ...markedText(pieces),
-    ),
-  );
+function turnByTurn(episode) {
+  const turns = episode.turns.map(([role, name, pieces]) => {
+    const speaker = element("span", "muted", `${role} ${name}`.trim());
+    return element("div", role === "assistant" ? "turn" : "turn added", speaker, markedText(pieces));
+  });
+  return element("div", "turns", ...turns);
+}
 
 function episodeCard(episode) {
-  const versions = episode.pieces.flatMap(([version]) => (version == null ? [] : [`v${version}`])).join(" → ");
-  const text = episode.messages ? turnByTurn(episode.messages) : markedText(episode.pieces);
+  const versions = episode.versions.map((version) => `v${version}`).join(" → ");
   const facts = element(
     "div",
     "facts",
-    element("b", "", `reward ${figure(episode.reward)}`),
-    ...episode.notes.map((note) => element("span", `tag ${note === "correct" ? "good" : "bad"}`, note)),
+    element("b", "", episode.reward == null ? "no reward" : `reward ${figure(episode.reward)}`),
+    ...episode.notes.map((note) => element("span", NOTE_CLASSES[note] ?? "tag bad", note)),
   );
+  if (episode.parts.length > 1) {
+    facts.append(element("span", "muted", episode.parts.map(([name, score]) => `${name} ${figure(score)}`).join(", ")));
+  }
+  const body = episode.turns.length ? turnByTurn(episode) : markedText(episode.pieces);
   const footer = element("span", "muted", `${count(episode.tokens)} tokens`, versions && `, weights ${versions}`);
-  return element("div", episodeMatches(episode) ? "episode" : "episode faded", facts, element("pre", "", ...text), footer);
+  return element("div", episodeMatches(episode) ? "episode" : "episode faded", facts, body, footer);
 }
 
 function showGroup(group, button) {
@@ -52,9 +70,9 @@ function showGroup(group, button) {
     element("span", "muted", role),
     element("pre", "", content),
   ]);
-  const isLong = group.episodes.some((episode) => episode.tokens > 100);
+  const isLong = group.episodes.some((episode) => episode.tokens > 100 || episode.turns.length);
   byId("group").replaceChildren(
-    element("h3", "", `Step ${count(group.step)}, group ${group.id} `, element("span", "muted", `${group.outcome} · ${group.promptId}`)),
+    element("h3", "", `Step ${count(group.step)}, group ${group.id} `, element("span", "muted", `${outcomeOf(group)} · ${group.promptId}`)),
     element("div", "prompt", ...prompt),
     element("div", isLong ? "episodes long" : "episodes", ...group.episodes.map(episodeCard)),
   );
@@ -68,9 +86,9 @@ function groupButton(group) {
   const button = element(
     "button",
     "group",
-    element("span", "facts", element("b", "", `step ${count(group.step)}`), element("span", "dots", ...dots.slice(0, 16))),
+    element("span", "facts", element("b", "", `step ${count(group.step)}`), element("span", "dots", ...dots)),
     element("span", "excerpt", group.messages.at(-1)?.[1].slice(0, 200) ?? group.promptId),
-    element("span", "muted", `${group.outcome}, mean reward ${figure(meanReward(group))}`),
+    element("span", "muted", `${outcomeOf(group)}, mean reward ${figure(meanReward(group))}`),
   );
   button.onclick = () => showGroup(group, button);
   return button;
@@ -115,7 +133,9 @@ function chooseRun() {
   const caveat = marksAreExact ? "" : " The marks where weights changed are approximate: the tokenizer was not at hand.";
   byId("sampling").textContent = steps ? scope + caveat : "This run has no rollouts.";
   const datasets = [...new Set(groups.map((group) => group.dataset))].sort();
+  const chosen = filters.dataset.selectedIndex > 0 ? datasets.indexOf(filters.dataset.value) : -1;
   filters.dataset.replaceChildren(new Option("any"), ...datasets.map((name) => new Option(name || "(unnamed)", name)));
+  filters.dataset.selectedIndex = chosen + 1;
   listGroups();
 }
 
@@ -126,3 +146,5 @@ byId("filters").onchange = (event) => event.target.tagName === "SELECT" && byId(
 byId("filters").onsubmit = () => false;
 byId("filters").hidden = byId("browser").hidden = RUNS.every((run) => !run.rollouts.steps);
 chooseRun();
+// A browser may put back the controls' values after this script has run, as when Back is pressed.
+addEventListener("pageshow", () => setTimeout(chooseRun));
