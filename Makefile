@@ -36,5 +36,5 @@ pins: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt
-	PYTHON=$(PYTHON) bash scripts/install.sh ".[vllm,ray,beaker,wandb,dev]"
+	PYTHON=$(PYTHON) bash scripts/install.sh ".[vllm,ray,beaker,wandb,reasoning-gym,dev]"
 	touch $@ .venv/.installed

@@ -47,7 +47,7 @@ def _results(folder: RunFolder, progress: ProgressCallback) -> Iterator[tuple[st
     evaluations = read_evaluations(folder)
     for name, (first, *later) in evaluations.items():
         lines = [f"{evaluation} at step {evaluation.step:,}" for evaluation in [first, *later[-1:]]]
-        yield f"Accuracy on {name}", "\n".join(lines)
+        yield f"{'Accuracy' if first.has_accuracy else 'Evaluation'} on {name}", "\n".join(lines)
     if not evaluations:
         yield from (("Evaluation", result) for result in progress.evaluations.values())
     if rows := progress.rows:

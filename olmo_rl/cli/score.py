@@ -174,11 +174,12 @@ def _read_rows(args: argparse.Namespace, registry: "Registry") -> Iterator[_Row]
         used = {"completion": key, "prompt": prompt_key, "answer": grading.answer_column}
         used |= {"verifier": grading.verifier_column, "truncation": find(record, ["truncated"])[0]}
         source.report(record, used, "" if grading.verifier_column else f"graded by {', '.join(grading.verifiers)}")
+        nested = record.fields.get("columns")  # As an evaluation's samples hold them.
         yield _Row(
             where=record.where,
             verifiers=grading.verifiers,
             ground_truth=grading.ground_truth,
-            columns=record_columns(record),
+            columns=record_columns(record) | (nested if isinstance(nested, dict) else {}),
             fields=as_json(original.fields),
             messages=tuple(messages),
             text=str(text),

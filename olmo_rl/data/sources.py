@@ -1,4 +1,4 @@
-"""Where records come from: a file, a folder of files, a hub dataset or a Python function."""
+"""Where records come from: a file, a folder of files, a hub dataset, a Python function or a generated task."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from olmo_rl.data import reasoning_gym
 from olmo_rl.data.benchmarks import BENCHMARKS, Benchmark
 from olmo_rl.data.fields import find
 from olmo_rl.data.files import SUFFIXES, read_file, without_suffix
@@ -30,6 +31,10 @@ def is_local(source: str) -> bool:
     return source == "-" or os.path.exists(os.path.expanduser(source))
 
 
+def _is_on_hub(source: str) -> bool:
+    return not (is_local(source) or is_import_path(source) or reasoning_gym.is_task(source))
+
+
 def benchmark_of(source: str) -> Benchmark | None:
     """What a short name stands for, unless there is a file of that name."""
     return None if is_local(source) else BENCHMARKS.get(split_revision(source)[0])
@@ -37,6 +42,8 @@ def benchmark_of(source: str) -> Benchmark | None:
 
 def source_label(source: str) -> str:
     """A short name for metrics and reports."""
+    if reasoning_gym.is_task(source):
+        return reasoning_gym.task_name(source)
     if is_import_path(source):
         return source.rpartition(":")[2]
     return without_suffix(Path(split_revision(source)[0]).name)
@@ -44,7 +51,7 @@ def source_label(source: str) -> str:
 
 def source_commit(source: str) -> str | None:
     """The hub's commit that this source reads. Other sources have none."""
-    if is_local(source) or is_import_path(source):
+    if not _is_on_hub(source):
         return None
     check_source(source)
     name, revision = split_revision(source)
@@ -53,7 +60,7 @@ def source_commit(source: str) -> str | None:
 
 def check_source(source: str, *, subset: str | None = None, encoding: str | None = None) -> None:
     """Refuses, without reading anything, a name or a setting that can only be a mistake."""
-    on_hub = not is_local(source) and not is_import_path(source)
+    on_hub = _is_on_hub(source)
     could_be_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", split_revision(source)[0])
     if on_hub and not benchmark_of(source) and (source.lower().endswith(SUFFIXES) or not could_be_repository):
         hint = "" if "." in source or "/" in source else f" Nor is it a short name. {suggest(source, BENCHMARKS)}"
@@ -98,6 +105,10 @@ class Source:
             self._records = (record for file in files for record in read_file(str(file), columns, encoding))
         elif is_local(name):
             self._records = _of_split(name, read_file(name, columns, encoding), split)
+        elif reasoning_gym.is_task(name):
+            split = split or ("test" if evaluation else "train")
+            self._parts = f"split {split}"
+            self._records = _numbered(name, reasoning_gym.generate_rows(name, split))
         elif is_import_path(name):
             self._records = _of_split(name, given_rows(name, load_object(name)), split)
         else:

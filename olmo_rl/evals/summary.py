@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from olmo_rl.data.rows import needs_answer
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.folder import EvalFolder, SampleLine, differing_settings
 from olmo_rl.evals.statistics import interval, majority, mean_interval, paired_interval, pass_at
@@ -34,6 +35,8 @@ def describe_sample(prompt: Prompt, index: int, episode: Episode) -> SampleLine:
         "scored": episode.has_reward,
         "tokens": list(episode.completion.tokens),
     }
+    if prompt.columns and not all(needs_answer([name]) for name in prompt.verifiers):
+        sample["columns"] = dict(prompt.columns)  # So that `olmo-rl score` can grade the sample again.
     if episode.turns:
         sample["turns"] = len(episode.turns)
         sample["transcript"] = [dict(message) for message in episode.transcript]

@@ -1,7 +1,8 @@
 """The finished evaluations in a run folder."""
 
 import logging
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from olmo_rl.evals.folder import EvalFolder
@@ -14,10 +15,16 @@ log = logging.getLogger(__name__)
 class Evaluation:
     step: int
     summary: dict[str, Any]
+    has_accuracy: bool = True
+    """False where the rewards are graded and no sample has ever been `correct`, so that only their mean tells."""
 
     @property
     def accuracy(self) -> float:
         return self.summary["avg_at_k"]
+
+    @property
+    def mean_reward(self) -> float:
+        return self.summary.get("mean_reward", self.accuracy)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -25,7 +32,11 @@ class Evaluation:
         return low, high
 
     def __str__(self) -> str:
-        return f"{self.accuracy:.3f} (95% interval {self.interval[0]:.2f} to {self.interval[1]:.2f})"
+        accuracy = f"{self.accuracy:.3f} (95% interval {self.interval[0]:.2f} to {self.interval[1]:.2f})"
+        reward = f"mean reward {self.mean_reward:.3f}"
+        if not self.has_accuracy:
+            return reward
+        return accuracy if math.isclose(self.mean_reward, self.accuracy) else f"{accuracy}, {reward}"
 
 
 def read_evaluations(folder: RunFolder) -> dict[str, list[Evaluation]]:
@@ -39,4 +50,9 @@ def read_evaluations(folder: RunFolder) -> dict[str, list[Evaluation]]:
             continue
         if summary is not None:  # A run that resumes removes the evaluations of the steps that it takes again.
             found.setdefault(path.parent.name, []).append(Evaluation(step, summary))
-    return {name: sorted(found[name], key=lambda evaluation: evaluation.step) for name in sorted(found)}
+    return {name: _in_order(found[name]) for name in sorted(found)}
+
+
+def _in_order(evaluations: list[Evaluation]) -> list[Evaluation]:
+    has_accuracy = any(each.accuracy for each in evaluations) or not any(each.mean_reward for each in evaluations)
+    return [replace(each, has_accuracy=has_accuracy) for each in sorted(evaluations, key=lambda each: each.step)]

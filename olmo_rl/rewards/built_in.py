@@ -18,6 +18,9 @@ TEXT = {
     "format": TextVerifier("olmo_rl.rewards.grading:think_format"),
     "ifeval": TextVerifier("olmo_rl.rewards.ifeval:ifeval", "olmo_rl.rewards.ifeval:check_ifeval"),
     "ifeval_old": TextVerifier("olmo_rl.rewards.ifeval:ifeval_old", "olmo_rl.rewards.ifeval:check_ifeval_old"),
+    "reasoning-gym": TextVerifier(
+        "olmo_rl.rewards.reasoning_gym:score_entry", "olmo_rl.rewards.reasoning_gym:check_entry"
+    ),
     "passthrough": TextVerifier("olmo_rl.rewards.built_in:passthrough"),
 }
 CODE = ("code", "code_stdio")

@@ -10,6 +10,7 @@ batches     a step of 47 million tokens dealt to 8 ranks and written, against a 
 cores       engine and learner taking turns on all cores, against overlapping on half each
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
+sandbox     tests of programs a second, against starting a Python for each
 """
 
 import argparse
@@ -44,7 +45,7 @@ PAIRS = {
     "target": ("Time to the target accuracy, against TRL", 2.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
-ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards"]
+ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -164,8 +165,8 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row == "batches":
-        return measure("batches.py"), []
+    if row in ("batches", "sandbox"):
+        return measure(f"{row}.py"), []
     if row == "ledger":
         result = measure("ledger.py")
         work, dropped = "Ledger, against strict admission order (a simulation)", result["dropped"]

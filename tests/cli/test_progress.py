@@ -138,7 +138,7 @@ def test_a_terminal_gets_the_live_view_and_data_stays_text(tmp_path):
     screen = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", raw)
     for shown in (r"\d of 6, \d+:\d\d elapsed, \d+:\d\d left", r"reward +[▁-█]+", r"\d of 4 groups", r"\d tokens/s"):
         assert re.search(shown, screen), shown
-    assert "evaluation at step 2: digits 0." in screen and "step 1/6" not in screen
+    assert "evaluation at step 2: digits mean reward 0." in screen and "step 1/6" not in screen
     assert "\x1b[2J" not in raw and HOSTILE.replace("\x1b", r"\x1b") in screen
 
 
