@@ -62,13 +62,8 @@ def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | No
             first = datum.first_target
             if not isinstance(first, Integral) or not 0 <= first < len(tokens):
                 raise UsageError(f"first_target is {first!r}, but model_input has positions 0 to {len(tokens) - 1}")
-            keys = ["target_tokens"] if needs is None else ["target_tokens", *needs, *data[0].loss_fn_inputs]
             inputs = {}
-            for key in dict.fromkeys(keys if needs is None else [*keys, *datum.loss_fn_inputs]):
-                if key not in datum.loss_fn_inputs:
-                    raise UsageError(f"loss_fn_inputs lacks '{key}'")
-                if key not in keys:
-                    raise UsageError(f"loss_fn_inputs has '{key}', which datum 0 lacks")
+            for key in _input_keys(datum, data[0], needs):
                 values = _array(key, datum.loss_fn_inputs[key], vocab_size if key == "target_tokens" else None)
                 if len(values) != len(tokens):
                     raise UsageError(f"{key} has {len(values)} values, but model_input has {len(tokens)} tokens")
@@ -81,6 +76,20 @@ def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | No
         batch.inputs.append(inputs)
         batch.ids.append(datum.id)
     return batch
+
+
+def _input_keys(datum: Datum, first_datum: Datum, needs: Sequence[str] | None) -> list[str]:
+    """The inputs to read. A loss gets them joined over a pack, so all data must have the same."""
+    keys = ["target_tokens"]
+    if needs is not None:
+        keys = list(dict.fromkeys([*keys, *needs, *first_datum.loss_fn_inputs]))
+    for key in keys:
+        if key not in datum.loss_fn_inputs:
+            raise UsageError(f"loss_fn_inputs lacks '{key}'")
+    for key in datum.loss_fn_inputs:
+        if needs is not None and key not in keys:
+            raise UsageError(f"loss_fn_inputs has '{key}', which datum 0 lacks")
+    return keys
 
 
 def _array(key: str, values: Any, vocab_size: int | None) -> np.ndarray:

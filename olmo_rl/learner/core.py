@@ -73,7 +73,7 @@ class Learner:
 
     With `scalar_head`, the model gives a score wherever it would give a log-prob, and ignores the target's id.
 
-        learner = LearnerSettings().build(ModelConfig("tiny"))
+        learner = LearnerConfig().build(ModelConfig("tiny"))
         datum = Datum([1, 2, 3], {"target_tokens": [2, 3, 4], "weights": [0, 1, 1]})
         learner.forward_backward([datum], "cross_entropy")
         learner.optim_step(lr=1e-3)

@@ -111,6 +111,7 @@ class RunConfig(BaseRunConfig):
         super().validate()
         for section in (self.dataset, self.data_loader, self.train_module, self.eval):
             section.validate()
+        self.train_module.check_sampling(self.data_loader)
         if self.model.lora is not None and self.train_module.reference.update_every is not None:
             raise UsageError("Under LoRA the reference is the base model: remove train_module.reference.update_every.")
         if self.train_module.mini_batches > self.data_loader.prompts_per_step * self.data_loader.samples_per_prompt:

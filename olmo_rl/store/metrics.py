@@ -11,13 +11,16 @@ from olmo_rl.store.files import explaining_write_errors, write_atomically
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Every step's row. Of a row whose writing was cut short, the whole values are kept."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
+    for line in path.read_text(errors="replace").splitlines():
         while line:
             try:
                 rows.append(json.loads(line))
                 break
             except ValueError:
+                # Drop the last value, and try again.
                 head, separator, _ = line.rpartition(', "')
                 line = head + "}" if separator else ""
     return rows
@@ -34,8 +37,10 @@ class MetricsWriter:
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         if step < max(1, self._last["step"]):
             return
-        # JSON has no NaN.
-        values = {name: v if math.isfinite(v) else None for name, v in metrics.items() if not name.startswith("_")}
+        values: dict[str, float | None] = {}
+        for name, value in metrics.items():
+            if not name.startswith("_"):
+                values[name] = value if math.isfinite(value) else None  # JSON has no NaN.
         with explaining_write_errors(self._path), self._path.open("r+b") as file:
             if step > self._last["step"]:
                 self._last = {"step": step} | values

@@ -68,7 +68,8 @@ def filtering(rows: Rows, setup: Setup) -> str | None:
         return None
     correct = _mean(recent, metric_names.CORRECT_RATE)
     advice = (
-        "Set data_loader.retire_pass_rate=1 to stop sampling solved prompts, or use harder --data."
+        "Set data_loader.prompt_sampler=put_off to sample solved prompts seldom, or data_loader.retire_pass_rate=1 to "
+        "stop sampling them, or use harder --data."
         if correct >= 0.5
         else "Raise data_loader.samples_per_prompt, use easier --data, or try the verifier with `olmo-rl score`."
     )
@@ -117,7 +118,7 @@ def verifier_timeouts(rows: Rows, setup: Setup) -> str | None:
     if share <= 0.02 or sum(_values(recent, metric_names.VERIFIER_TIMEOUTS)) < 5:
         return None
     return (
-        f"Verifiers timed out on {share:.0%} of recent completions, which then count as wrong. Raise "
+        f"Verifiers timed out on {share:.0%} of recent completions, which then get no score. Raise "
         "data_loader.rewards.timeout, or lower data_loader.rewards.workers if the machine is short of cores."
     )
 
@@ -192,11 +193,14 @@ def idling(rows: Rows, setup: Setup) -> str | None:
 def _better_split(setup: Setup, learner_busy: float, engines_busy: float) -> str:
     """The split of the same devices whose slower side is fastest, if work divides evenly."""
     devices = setup.learners + setup.engines * setup.devices_per_engine
-    splits = [(devices - n * setup.devices_per_engine, n) for n in range(1, devices)]
-    learners, engines = min(
-        (split for split in splits if split[0] > 0),
-        key=lambda split: max(learner_busy * setup.learners / split[0], engines_busy * setup.engines / split[1]),
-    )
+
+    def step_time(engines: int) -> float:
+        learners = devices - engines * setup.devices_per_engine
+        return max(learner_busy * setup.learners / learners, engines_busy * setup.engines / engines)
+
+    most_engines = (devices - 1) // setup.devices_per_engine  # One device is a learner's.
+    engines = min(range(1, most_engines + 1), key=step_time)
+    learners = devices - engines * setup.devices_per_engine
     if engines != setup.engines:
         return (
             f"On the same {devices} devices, try {learners} for learners (now {setup.learners}) and "

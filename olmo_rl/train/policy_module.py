@@ -70,7 +70,7 @@ class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
             raise UsageError("train_module.advantages=none leaves nothing to learn from without a teacher.name.")
 
     def check_sampling(self, sampling: RolloutConfig) -> None:
-        """Refuses batches from which these advantages could learn nothing."""
+        """Refuses batches from which these advantages could learn nothing, or on which they would fail."""
         if self.advantages == "none" and sampling.active_sampling:
             raise UsageError(
                 "train_module.advantages=none ignores rewards, but active sampling would drop each group whose "
@@ -80,6 +80,13 @@ class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
             raise UsageError(
                 f"data_loader.samples_per_prompt must be at least 2 with train_module.advantages={self.advantages}, "
                 "which compares the samples of a prompt. For one sample, set train_module.advantages=batch."
+            )
+        rewards = sampling.rewards
+        has_penalty = (rewards.overlong_tokens and rewards.overlong_penalty > 0) or (rewards.truncated_reward or 0) < 0
+        if self.advantages == "maxrl" and has_penalty:
+            raise UsageError(
+                "train_module.advantages=maxrl needs rewards of 0 or more. Set data_loader.rewards.overlong_tokens=0, "
+                "and data_loader.rewards.truncated_reward to 0 or null."
             )
 
     def check(self, model: ModelConfig) -> None:

@@ -102,6 +102,22 @@ def test_a_fresh_student_learns_its_teachers_task_with_no_verifier(tmp_path):
     assert digit_share(1) < 0.15 and digit_share(20) > 0.5
 
 
+@pytest.mark.full
+def test_gdpo_trains_on_groups_whose_parts_differ_and_add_up_alike(tmp_path):
+    (tmp_path / "parts.py").write_text(
+        "from olmo_rl import Score\n"
+        "def split(completion, ground_truth):\n"
+        "    return Score(1.0, parts={'digits': sum(map(str.isdigit, completion))})\n"
+    )
+    flags = ["--train_module.advantages=gdpo", "--train_module.advantage_settings.weights={digits/digits: 1}"]
+    train_tiny(
+        tmp_path / "run", "--steps=10", "--data_loader.rewards.verifiers.digits=parts.py:split", *flags
+    ).succeed()
+    assert_whole(tmp_path / "run", 10)
+    digits = metric(tmp_path / "run", "reward/digits/digits")
+    assert set(metric(tmp_path / "run", "scores")) == {1} and digits[-1] > 2 * digits[0]
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -110,6 +126,7 @@ def test_a_fresh_student_learns_its_teachers_task_with_no_verifier(tmp_path):
         (["--data_loader.prompt_sampler=my_advantage.py:positive_only"], "cannot be called with (history, rng)"),
         (["--data_loader.samples_per_prompt=1", "--no-active-sampling"], "train_module.advantages=batch"),
         (["--train_module.advantages=none", "--train_module.teacher.name=tiny"], "Add --no-active-sampling"),
+        (["--train_module.advantages=maxrl", "--data_loader.rewards.overlong_tokens=2"], "rewards of 0 or more"),
     ],
 )
 def test_a_mistake_is_refused_before_the_run_begins(tmp_path, capfd, flags, message):
