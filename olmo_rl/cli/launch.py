@@ -79,7 +79,7 @@ def _resolve(args: argparse.Namespace, recipe: "BaseRunConfig") -> "BaseRunConfi
     if not is_named and config.trainer.save_folder == recipe.trainer.save_folder:
         config = override(config, {key: own_save_folder(recipe, config)})
     if args.eval_data is not None and not isinstance(config, RunConfig):
-        raise UsageError("--eval samples from a run's models, and a reward model does not sample.")
+        raise UsageError("--eval samples from a run's models, and takes an RL recipe. Use `olmo-rl eval` for others.")
     if args.eval_data and isinstance(config, RunConfig):
         sets = {}
         for data in args.eval_data:

@@ -14,6 +14,7 @@ from olmo_rl.learner.core import Learner
 from olmo_rl.nn.hub import load_hf_config, load_tokenizer
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.run.config import BaseRunConfig, RunConfig
+from olmo_rl.run.reward_config import RewardModelRunConfig
 from olmo_rl.train.wandb_callback import check_wandb
 from olmo_rl.types import Completion, Datum, Prompt
 
@@ -60,13 +61,13 @@ class Examination:
         self._tokenizer = load_tokenizer(config.model.source)
         self._dataset = vars(config)["dataset"].build(self._tokenizer)
         if not isinstance(config, RunConfig):
-            return "The pairs are read."
+            return "The rows are read."
         self._eval_sets = config.eval.build(config.dataset, self._tokenizer)
         return f"{len(self._dataset):,} prompts and {len(self._eval_sets)} evaluation set(s) are read."
 
     def _run_learner(self) -> str:
         """Loads the model as the run would, and takes it forward and backward through the run's own kernels."""
-        is_reward_model = not isinstance(self._config, RunConfig)
+        is_reward_model = isinstance(self._config, RewardModelRunConfig)
         self._learner = learner = Learner(self._config.train_module, self._config.model, scalar_head=is_reward_model)
         tokens = self._tokenizer.encode("A few words, to go forward and backward through the model.")
         datum = Datum(tokens[:-1], {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)})
@@ -96,7 +97,7 @@ class Examination:
             return ""
         rows: dict[str, Prompt] = {}
         for dataset in [self._dataset, *self._eval_sets.values()]:
-            config.data_loader.rewards.check(dataset.verifier_rows)
+            config.data_loader.rewards.check_dataset(dataset)
             for prompt in dataset:
                 if rows.keys() >= dataset.verifier_rows.keys():
                     break

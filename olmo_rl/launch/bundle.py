@@ -7,9 +7,10 @@ import ast
 import gzip
 import hashlib
 import io
+import json
 import os
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from olmo_rl.launch.node.manifest import RECIPE_FILE
 from olmo_rl.launch.packages import PACKAGE
 from olmo_rl.run.codec import CLASS_KEY
 from olmo_rl.run.config import BaseRunConfig
-from olmo_rl.run.config_file import config_data, config_json
+from olmo_rl.run.config_file import config_data, whole_config_from_data
 from olmo_rl.run.overrides import override
 from olmo_rl.store.path_fields import PathKind, map_paths
 
@@ -29,17 +30,6 @@ MAX_BYTES = 256 * 2**20
 
 # As a Python recipe, it puts its folder on `sys.path`, last: the user's modules are found, and hide no others.
 _JOB_RECIPE = b"from olmo_rl.launch.node.recipe import recipe\n"
-
-
-def _class_modules(data: Any) -> Iterator[str]:
-    """The modules of the classes that a config's data names, such as a user's callback."""
-    if isinstance(data, dict):
-        if CLASS_KEY in data:
-            yield data[CLASS_KEY].rpartition(".")[0]
-        data = list(data.values())
-    if isinstance(data, list):
-        for item in data:
-            yield from _class_modules(item)
 
 
 def validate(config: BaseRunConfig) -> None:
@@ -63,12 +53,13 @@ class Bundle:
         """The user's own, by their names in the archive."""
         if recipe is not None:
             self._add_code(recipe.resolve(), recipe.resolve().parent, "work")
-        for module in _class_modules(config_data(config)):
-            self._carry_module(module)
-        self.config = map_paths(config, self._carry)
+        # Through plain data and back, a function that a Python recipe put in the config becomes its name.
+        self.config = map_paths(whole_config_from_data(config_data(config), Path("The config")), self._carry)
         """As the job reads it, with paths relative to `work/`."""
         if layout.ray:
             self.config = override(self.config, {"data_loader.engine.ray": True})
+        self._data = config_data(self.config)
+        self._carry_classes(self._data)
 
     def files_digest(self) -> str | None:
         if not self.files:
@@ -78,12 +69,24 @@ class Bundle:
     def archive(self, more: Mapping[str, bytes]) -> bytes:
         """A .tar.gz of the user's files, the config, this package, and `more`."""
         members = {**self.files, **more}
-        members["config.json"] = config_json(self.config).encode()
+        members["config.json"] = json.dumps(self._data, indent=2).encode()
         members[f"work/{RECIPE_FILE}"] = _JOB_RECIPE
         for file in PACKAGE.rglob("*"):
             if file.is_file() and "__pycache__" not in file.parts:
                 members[f"lib/olmo_rl/{file.relative_to(PACKAGE)}"] = file.read_bytes()
         return gzip.compress(_tar(members), compresslevel=6, mtime=0)
+
+    def _carry_classes(self, data: Any) -> None:
+        """Adds the code of each class that a config's data names, such as a user's callback."""
+        if isinstance(data, dict):
+            if ":" in data.get(CLASS_KEY, ""):
+                data[CLASS_KEY] = self._carry(PathKind.FUNCTION, data[CLASS_KEY])
+            elif CLASS_KEY in data:
+                self._carry_module(data[CLASS_KEY].rpartition(".")[0])
+            data = list(data.values())
+        if isinstance(data, list):
+            for item in data:
+                self._carry_classes(item)
 
     def _carry(self, kind: PathKind, text: str) -> str:
         """Adds what `text` names, if that is on this machine only. Returns the job's name for it."""
@@ -93,7 +96,14 @@ class Bundle:
                 return f"{self._carry_path(PathKind.FUNCTION, where)}:{name}"
             self._carry_module(where)
             return text
-        return text if kind is PathKind.FUNCTION else self._carry_path(kind, text)
+        if kind is not PathKind.FUNCTION:
+            return self._carry_path(kind, text)
+        if ":" in text:
+            raise UsageError(
+                f"A job cannot import {text}. Define it at the top level of a file whose name has no spaces, and give "
+                "the function or class itself, or file.py:name."
+            )
+        return text
 
     def _carry_module(self, name: str) -> None:
         for root in self._roots:
@@ -103,18 +113,17 @@ class Bundle:
         if text == "-":
             raise UsageError("A job cannot read this terminal's standard input. Save the data in a file.")
         path = Path(os.path.abspath(os.path.expanduser(text)))
-        if on_mount(text, self._launched) or (path.exists() and on_mount(str(path), self._launched)):
+        if on_mount(text, self._launched) or (os.path.exists(path) and on_mount(str(path), self._launched)):
             return str(path)
-        if not (path / "config.json" if kind is PathKind.MODEL else path).exists():
+        if not _is_here(kind, path):
             if text.startswith(("/", ".", "~")):
                 raise UsageError(f"The job will not find {text}: it is neither here nor on a mount of launch.weka.")
             return text
         if kind is PathKind.FUNCTION:
             self._add_code(path, path.parent, f"work/files{path.parent}")
         else:
-            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-                if file.is_file() and (file == path or not file.name.startswith(".")):
-                    self._add(file, f"work/files{file}")
+            for file in _files_of(path):
+                self._add(file, f"work/files{file}")
         return f"./files{path}"
 
     def _add_module(self, name: str, root: Path, target: str) -> None:
@@ -150,6 +159,24 @@ class Bundle:
                 f"With {file}, the job's local files pass {MAX_BYTES >> 20} MiB. Put it on a mount of launch.weka."
             )
         self.files[name] = file.read_bytes()
+
+
+def _is_here(kind: PathKind, path: Path) -> bool:
+    if kind is PathKind.MODEL:  # Any other folder only happens to have a hub model's name.
+        return os.path.exists(path / "config.json") or os.path.exists(path / "model_and_optim")
+    return os.path.exists(path)
+
+
+def _files_of(path: Path) -> list[Path]:
+    """The file itself, or all that a folder has and does not hide. OLMo-core's checkpoints hide their metadata."""
+    if not path.is_dir():
+        return [path]
+    files = []
+    for file in sorted(path.rglob("*")):
+        hidden = [part for part in file.relative_to(path).parts if part.startswith(".")]
+        if file.is_file() and all(part.startswith(".metadata") for part in hidden):
+            files.append(file)
+    return files
 
 
 def _tar(members: Mapping[str, bytes]) -> bytes:

@@ -45,19 +45,24 @@ def check_continues(config: BaseRunConfig, folder: Path) -> None:
     run = RunFolder(folder)
     if config.launch.allow_changes or not any(step > 0 for step in run.checkpoint_steps()):
         return
-    if (folder / LAUNCH_FILE).exists():
-        found = find_changes(read_config(folder / LAUNCH_FILE), config)
-    elif run.config.exists():
-        # `olmo-rl train` wrote it, with paths of its own, and with values in place of what was left open.
-        earlier, now = (map_paths(each, lambda _, text: Path(text).name) for each in (read_config(run.config), config))
-        found = {key: [old, new] for key, (old, new) in find_changes(earlier, now).items() if new is not None}
-    else:
-        return
+    try:
+        found = _changes_since_last_start(config, run)
+    except UsageError:
+        return  # It names a class that only the job can import, or it is damaged, which the run itself reports.
     if changes := _without(found, _MAY_CHANGE):
         raise UsageError(
             f"{folder} holds a run with other settings:\n{describe_changes(changes)}\nFor a new experiment, give "
             "another --save-folder. To continue that run with these settings, add --launch.allow_changes."
         )
+
+
+def _changes_since_last_start(config: BaseRunConfig, run: RunFolder) -> Changes:
+    if (run.path / LAUNCH_FILE).exists():
+        return find_changes(read_config(run.path / LAUNCH_FILE), config)
+    # `olmo-rl train` wrote config.json, with paths of its own, and with values in place of what was left open.
+    earlier = map_paths(read_config(run.config), lambda _, text: Path(text).name)
+    now = map_paths(config, lambda _, text: Path(text).name)
+    return {key: [old, new] for key, (old, new) in find_changes(earlier, now).items() if new is not None}
 
 
 def record_launch(config: BaseRunConfig, folder: Path) -> None:

@@ -79,7 +79,7 @@ def test_a_replica_that_never_comes(start, tmp_path):
 
 def test_gpus_that_pytorch_cannot_use_start_no_learner(start, tmp_path):
     with start([1], count=1, EXPECTED="1", GPUS="1", CUDA_VISIBLE_DEVICES="-1") as job:
-        assert job.statuses() == [1] and "launch.cuda" in job.output()
+        assert job.statuses() == [1] and "a GPU that PyTorch cannot use" in job.output()
     assert not list(tmp_path.glob("ready*"))
 
 

@@ -241,6 +241,26 @@ def test_a_reward_model_needs_no_engines(launch, beaker, tmp_path):
     assert any(name.endswith("/pairs.jsonl") for name in archive_of(beaker))
 
 
+def test_a_python_recipes_own_objects_go_by_name(launch, beaker, tmp_path):
+    recipe = """
+from olmo_rl.recipes.laptop import tiny
+def score(completion, ground_truth): return 1
+def recipe():
+    config = tiny()
+    config.data_loader.rewards.verifiers["digits"] = {}
+    return config
+"""
+    (tmp_path / "with_objects.py").write_text(recipe.format("score"))
+    (tmp_path / "watch.py").write_text("from olmo_core.train.callbacks import Callback\nclass Watch(Callback): pass\n")
+    launch("with_objects.py", WEKA, "--launch.gpus=0", "--trainer.callbacks.watch={_CLASS_: 'watch.py:Watch'}")
+    files = archive_of(beaker)
+    config = json.loads(files["config.json"])
+    assert config["data_loader"]["rewards"]["verifiers"]["digits"] == "with_objects:score"
+    assert str(Path("work", config["trainer"]["callbacks"]["watch"]["_CLASS_"].removesuffix(":Watch"))) in files
+    (tmp_path / "with_objects.py").write_text(recipe.format("lambda completion, ground_truth: 1"))
+    assert "<lambda>" in launch("with_objects.py", WEKA, "--launch.gpus=0", status=2)[1]
+
+
 def test_a_bucket_can_be_replaced(launch):
     (task,) = json.loads(launch(QWEN, "--launch.weka={}", WEKA, "--dry-run")[0])["tasks"]
     assert [mount["mountPath"] for mount in task["datasets"]] == ["/olmo-rl", "/weka/data"]

@@ -3,12 +3,15 @@
 import json
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from olmo_rl.cli.main import main
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.rollouts import StepRollouts, read_groups
+from olmo_rl.store.run_record import RunRecord, write_run_record
+from olmo_rl.train.wandb_callback import WandBRunCallback
 from tests.jobs import train_tiny
 
 ENABLED = "--trainer.callbacks.wandb.enabled=true"
@@ -32,7 +35,7 @@ def test_an_offline_run_has_config_metrics_and_samples_and_resumes_as_itself(tmp
 
     first, second = sorted(folder.rglob("run-*.wandb"))
     assert first.name == second.name and first != second
-    for expected in (b"271828", b"prompts_per_step", b"policy/entropy_avg", b"sample_completions"):
+    for expected in (b"271828", b"prompts_per_step", b"policy/entropy_avg", b"sample_completions", b"training_step"):
         assert expected in first.read_bytes()
     (table,) = second.parent.rglob("sample_completions*.table.json")
     table = json.loads(table.read_text())
@@ -52,3 +55,15 @@ def test_what_is_missing_is_named_before_the_model_loads(tmp_path, monkeypatch, 
     # Were the check late or absent, this model's error would come instead.
     assert main(["train", "tiny", ENABLED, f"--model={tmp_path}/absent", f"--save-folder={tmp_path}/run"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_branch_does_not_log_to_its_parents_run(tmp_path):
+    callback = WandBRunCallback()
+    callback.trainer = SimpleNamespace(save_folder=tmp_path)
+    callback.post_attach()
+    callback.load_state_dict({"id": "parent"})
+    state = callback.state_dict()
+    assert state["id"] == "parent"
+    write_run_record(RunFolder(tmp_path), RunRecord(branched_from="other/step5"))
+    callback.load_state_dict(state)
+    assert callback.state_dict()["id"] is None

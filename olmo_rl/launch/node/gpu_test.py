@@ -13,18 +13,22 @@ from olmo_rl.errors import UsageError
 
 def find_problem(gpus: int) -> str | None:
     try:
-        check_driver(gpus)
         for index in range(gpus):
             ones = torch.ones(8, 8, device=f"cuda:{index}")
             if (ones @ ones).sum().item() != 8**3:
                 return f"GPU {index} multiplies wrongly"
-    except (UsageError, RuntimeError) as error:
+    except RuntimeError as error:
         return str(error).strip()
     return None
 
 
 if __name__ == "__main__":
-    if problem := find_problem(int(sys.argv[1])):
+    gpus = int(sys.argv[1])
+    try:
+        check_driver(gpus)
+    except UsageError as error:
+        sys.exit(f"olmo-rl: error: {error}")
+    if problem := find_problem(gpus):
         sys.exit(
             f"olmo-rl: error: PyTorch {torch.__version__} cannot compute with this node's driver and GPUs: {problem}\n"
             "Choose the stack that suits them with launch.cuda, or avoid the node with launch.hostnames."

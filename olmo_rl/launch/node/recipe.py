@@ -6,11 +6,12 @@ from pathlib import Path
 from olmo_rl.launch.experiment import check_continues, record_launch
 from olmo_rl.launch.node.manifest import Manifest, job_folder
 from olmo_rl.run.config import BaseRunConfig
-from olmo_rl.run.config_file import read_config
+from olmo_rl.run.config_file import read_config_data, whole_config_from_data
 
 
 def recipe() -> BaseRunConfig:
-    config = read_config(job_folder() / "config.json")
+    file = job_folder() / "config.json"
+    config = whole_config_from_data(read_config_data(file), file)
     task, folder = Manifest.read().task, Path(os.environ["OLMO_RL_SAVE_FOLDER"])
     if task != "eval":
         check_continues(config, folder)
