@@ -18,7 +18,7 @@ from olmo_rl.run.logs import printable
 from olmo_rl.train._upstream import cancel_reason
 from olmo_rl.train.base_module import LearnerTrainModule
 
-_LOADING = "Loading the data and the model (a model from the hub is downloaded first)"
+_LOADING = "Loading the data and the model"
 _WIDTH = 24
 
 

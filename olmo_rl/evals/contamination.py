@@ -54,8 +54,10 @@ def warn_of_overlap(train: PromptDataset, sets: Mapping[str, PromptDataset]) -> 
         leaked = sorted(problem for problem in found if problems[problem][0] == name)
         counts[name] = len(leaked)
         if leaked:
+            problem, twin = problems[leaked[0]][1], found[leaked[0]]
+            example = f"Both read {problem}." if problem == twin else f"For example, {problem} is in {twin}."
             log.warning(
                 f"{len(leaked)} of the {len(dataset)} problems of the evaluation set '{name}' are also in the training "
-                f"data, which inflates its scores. One is {problems[leaked[0]][1]}; see {found[leaked[0]]}."
+                f"data, which inflates its scores. {example}"
             )
     return counts

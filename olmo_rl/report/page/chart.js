@@ -36,8 +36,8 @@ class Chart {
     this.note = element("span", "smoothed");
     this.readouts = lines.map(() => element("b", ""));
     this.ownSteps = lines.map(() => element("span", ""));
-    const legend = element("div", "legend", ...lines.map((line, index) => this.legendEntry(line, index)), this.note);
-    this.card = element("div", "panel chart", element("h3", "", element("span", "title", title), this.at), this.holder, legend);
+    this.legend = element("div", "legend", ...lines.map((line, index) => this.legendEntry(line, index)), this.note);
+    this.card = element("div", "panel chart", element("h3", "", element("span", "title", title), this.at), this.holder, this.legend);
     parent.append(this.card);
 
     this.plot = new uPlot(this.options(), this.data(), this.holder);
@@ -111,6 +111,9 @@ class Chart {
 
   showValues(plot) {
     const hovered = plot.cursor.left >= 0 ? hoveredStep(plot, this.lines) : null;
+    // Under the pointer the legend is shorter, and must not shrink: the charts below would move away from the pointer.
+    if (hovered == null) this.legend.style.minHeight = "";
+    else this.legend.style.minHeight ||= `${this.legend.offsetHeight}px`;
     this.at.textContent = hovered == null ? "" : `step ${count(hovered)}`;
     this.lines.forEach((line, index) => {
       // With no pointer, each line's last value in view.
