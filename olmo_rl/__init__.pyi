@@ -13,11 +13,11 @@ from .learner.core import LossResult as LossResult
 from .learner.core import StepResult as StepResult
 from .learner.reference import ReferenceConfig as ReferenceConfig
 from .learner.sampler import Sampler as Sampler
+from .learner.teacher import TeacherConfig as TeacherConfig
 from .nn.config import LoraConfig as LoraConfig
 from .nn.config import ModelConfig as ModelConfig
 from .nn.hub import load_tokenizer as load_tokenizer
 from .objectives.policy import PolicyLossConfig as PolicyLossConfig
-from .learner.teacher import TeacherConfig as TeacherConfig
 from .objectives.sequences import sequence_mean as sequence_mean
 from .recipes.catalog import load_recipe as load_recipe
 from .rewards.config import RewardConfig as RewardConfig

@@ -67,6 +67,12 @@ ENGINE_RESTARTS = "engine/restarts"
 ENGINE_CACHE_USE = "engine/cache_use"
 ENGINE_PREEMPTIONS = "engine/preemptions"
 
+# Mixtures of experts.
+EXPERT_IMBALANCE = "moe/load_imbalance"
+LAYER_IMBALANCE = "moe/load_imbalance/{LAYER}"
+ROUTING_DISAGREEMENT = "moe/routing_disagreement"
+REPLAYED_TOKENS = "moe/replayed_tokens"
+
 # The learners' GPUs.
 GPU_PEAK_GIB = "gpu/peak_memory_gib"
 GPU_PEAK_SHARE = "gpu/peak_memory_share"

@@ -51,6 +51,14 @@ class Completion:
     versions: Sequence[int] = ()
     finish: Literal["stop", "length"] | None = None
     """None while unfinished. The token that ends a completion, or completes a stop string, is its last."""
+    routes: Sequence[bytes] = ()
+    """Under routing replay: the experts that each token was predicted with, a byte each, layer after layer.
+
+    A token's route is unknown if it is empty, or past the end.
+    """
+
+    def routes_of_all_tokens(self) -> tuple[bytes, ...]:
+        return (*self.routes, *[b""] * (len(self.tokens) - len(self.routes)))
 
     @property
     def truncated(self) -> bool:

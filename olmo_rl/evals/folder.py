@@ -28,7 +28,7 @@ def _allow_turns(stored: dict[str, Any]) -> dict[str, Any]:
     unrecorded = list(OPTIONAL_SETTINGS)
     if "partials" in stored:
         unrecorded += ["stop_tokens", "stop_strings"]  # They lacked the template's end of turn.
-        names = [field.name for field in dataclasses.fields(Completion)]
+        names = ["tokens", "logprobs", "versions", "finish"]
         for problem, completions in stored["partials"].items():
             episodes = [{"completion": dict(zip(names, values, strict=True))} for values in completions]
             stored["partials"][problem] = {"episodes": episodes, "prompt": {}}

@@ -29,6 +29,10 @@ def check_layout(config: LearnerSettings, model: ModelConfig, hf_config: Any, *,
         raise UsageError("tp_config works with neither LoRA nor a reward model: remove it, and use FSDP alone.")
     if (heads := architecture.key_heads) % (config.tp_degree * config.cp_degree):
         raise UsageError(f"{config.degree_names} must divide the {heads} key-value heads of '{model.name}'.")
+    if model.routing_replay and (architecture.experts is None or scalar_head):
+        raise UsageError("model.routing_replay is for RL on a mixture of experts, which this run is not. Remove it.")
+    if model.routing_replay and architecture.experts is not None and architecture.experts.count > 256:
+        raise UsageError("model.routing_replay stores an expert in a byte, so it takes at most 256 experts a layer.")
     if architecture.experts is not None and config.tp_degree > 1:
         raise UsageError("tp_config does not work with a mixture of experts: remove it, or use cp_config.")
     if architecture.experts is not None and model.lora is not None and model.lora.mlp:

@@ -84,10 +84,10 @@ class Sampler:
                 raise errors[0]
             for is_usage_error, text in rank_errors:
                 raise UsageError(text) if is_usage_error else RunError(text)
-        fields = [[(tuple(c.tokens), tuple(c.logprobs), tuple(c.versions), c.finish) for c in group] for group in own]
+        fields = [[_as_plain(completion) for completion in group] for group in own]
         shares = []
         for share in self._learner.ranks.gather(fields, everyone=True):
-            shares.append([tuple(Completion(*values) for values in group) for group in share])
+            shares.append([tuple(_from_plain(*values) for values in group) for group in share])
         return shares
 
     async def _generate(self, requests: list[Request]) -> list[Any]:
@@ -98,6 +98,16 @@ class Sampler:
         await asyncio.sleep(0)
         await self._engine.resume()
         return await results
+
+
+def _as_plain(completion: Completion) -> tuple[Any, ...]:
+    """As it can pass between ranks."""
+    routes = [list(route) for route in completion.routes]
+    return tuple(completion.tokens), tuple(completion.logprobs), tuple(completion.versions), completion.finish, routes
+
+
+def _from_plain(tokens: Any, logprobs: Any, versions: Any, finish: Any, routes: list[list[int]]) -> Completion:
+    return Completion(tokens, logprobs, versions, finish, tuple(map(bytes, routes)))
 
 
 def _run(coroutine: Coroutine[Any, Any, T]) -> T:

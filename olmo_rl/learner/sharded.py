@@ -21,6 +21,7 @@ from olmo_rl.nn.flops import pack_flops
 from olmo_rl.nn.heads import HeadOutput
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.nn.packing import Pack, Packing
+from olmo_rl.nn.routes import RoutingCounts
 from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.types import Datum
 
@@ -36,6 +37,8 @@ class Pass:
     """`loss_fn_inputs`, flat over the pack's targets, and `sequence_ids`, which number its members from 0."""
     is_last: bool = True
     """Of its call's passes."""
+    routes: Tensor | None = None
+    """For each target, the experts to use in each layer."""
 
     def split(self, values: Tensor) -> dict[int, np.ndarray]:
         """Per-target values by member."""
@@ -62,6 +65,10 @@ class ShardedModel:
         self._count_flops = functools.partial(
             pack_flops, self.architecture, weight_gradients=model.lora is None, logits=not scalar_head
         )
+        self._replays_routes = model.routing_replay
+        self.routing_counts = None
+        if (experts := self.architecture.experts) is not None:
+            self.routing_counts = RoutingCounts(len(self.architecture.layer_types), experts.count, ranks.device)
         self.awaits_all_reduce = False
         """Under HSDP: a call's passes have begun, and the one that adds up the replicas' gradients has not come."""
         if source is not None:
@@ -106,7 +113,11 @@ class ShardedModel:
             inputs["target_tokens"] = inputs["target_tokens"].long()
             inputs.setdefault("sequence_ids", torch.from_numpy(np.repeat(range(len(rows)), pack.target_counts)))
             inputs = {key: values.to(ranks.device) for key, values in inputs.items()}
-            yield Pass(members, pack, inputs, is_last=number == len(packs) - 1)
+            routes = None
+            # Only a step's share has them. In a caller's own data, the name is theirs.
+            if batch.packs is not None and "routes" in inputs:
+                routes = inputs.pop("routes")
+            yield Pass(members, pack, inputs, is_last=number == len(packs) - 1, routes=routes)
 
     def run(self, work: Pass, temperature: float) -> HeadOutput:
         self.ranks.flops += self._count_flops(work.pack, backward=torch.is_grad_enabled()) // self.ranks.per_pack
@@ -114,7 +125,17 @@ class ShardedModel:
         device, cast = self.ranks.device, self.dtype != torch.float32 and not self.ranks.sharded
         with torch.autocast(device.type, torch.bfloat16, enabled=cast):
             tokens = work.pack.tokens.to(device)[None]
-            return self.module(tokens, pack=work.pack, targets=work.inputs["target_tokens"], temperature=temperature)
+            targets = work.inputs["target_tokens"]
+            return self.module(tokens, pack=work.pack, targets=targets, temperature=temperature, **self._routing(work))
+
+    def _routing(self, work: Pass) -> dict[str, Any]:
+        """What a mixture of experts is given besides the pack."""
+        options: dict[str, Any] = {}
+        if self._replays_routes and work.routes is not None:
+            options["routes"] = work.routes.unflatten(1, (len(self.architecture.layer_types), -1))
+        if work.members and torch.is_grad_enabled():
+            options["counts"] = self.routing_counts
+        return options
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         """HSDP's replicas are often on other nodes, so they add up their gradients only in a call's last pass."""

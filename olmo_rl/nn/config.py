@@ -57,6 +57,8 @@ class ModelConfig(Config):
     """A hub model's branch, tag or commit. A run records the commit that it got, and resumes with that."""
     float32_head: bool = False
     """The learner and the engines leave logits in float32, which narrows the gap between their log-probs."""
+    routing_replay: bool = False
+    """For a mixture of experts: train each sampled token through the experts that the engine chose for it."""
 
     transformer: dict[str, Any] | None = None
     """The `TransformerConfig` of an OLMo-core checkpoint, in place of that in its `config.json`."""
@@ -97,6 +99,8 @@ class ModelConfig(Config):
             hf_config.tie_word_embeddings = False
         if self.float32_head:
             hf_config.head_dtype = "float32"  # vLLM's own field, which the embedded engine reads too.
+        if self.routing_replay:
+            hf_config.return_routes = True
         return hf_config
 
 

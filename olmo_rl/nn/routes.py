@@ -28,6 +28,14 @@ class RoutingCounts:
             used = torch.where(given < 0, own_choice, given)
         self.load[layer].index_add_(0, used.flatten(), torch.ones_like(used).flatten())
 
+    def take(self) -> list[np.ndarray]:
+        """The load, the replayed and the disagreed, which then start again from 0."""
+        taken = []
+        for counts in (self.load, self.replayed, self.disagreed):
+            taken.append(counts.cpu().numpy().copy())
+            counts.zero_()
+        return taken
+
 
 def routes_by_row(pack: Pack, routes: Tensor) -> Tensor:
     """From (target, layer, choice) to (row, layer, choice), with -1 in the rows that predict no target.

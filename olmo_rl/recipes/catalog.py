@@ -24,6 +24,8 @@ RECIPES = {
     "olmo3-7b-rlzero-code": ("olmo3:rlzero_code", "Olmo 3 7B RL-Zero: code, from the base model. 5 nodes."),
     "olmo3-7b-rlzero-if": ("olmo3:rlzero_if", "Olmo 3 7B RL-Zero: following instructions. 5 nodes."),
     "olmo3-7b-rlzero-general": ("olmo3:rlzero_general", "Olmo 3 7B RL-Zero: chat. 5 nodes and a judge."),
+    "olmo3-32b-think": ("large:olmo3_32b_think", "Olmo 3 32B Think, at 32,768 tokens. 12 nodes and a judge."),
+    "qwen3-30b-a3b-math": ("large:qwen3_30b_a3b_math", "Qwen3-30B-A3B on DAPO math, with routing replay. 4 nodes."),
 }
 """Each name's function, and what it does."""
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from olmo_rl.distributed.buckets import BUCKET_ELEMENTS
 from olmo_rl.errors import UsageError
 from olmo_rl.launch.checks import Check, offline_checks
@@ -93,6 +95,10 @@ def _check_memory(config: BaseRunConfig, layout: Layout, rehearsal: Rehearsal, q
         step = _step(config, layout, hf_config)
     except UnknownSizes as error:
         rehearsal.checks.append(Check("memory", "not checkable", str(error)))
+        return
+    if architecture_of(hf_config).experts and step.learner.dtype(on_gpu=True) != torch.bfloat16:
+        detail = "On fake tensors, PyTorch multiplies experts only in bfloat16."
+        rehearsal.checks.append(Check("memory", "not checkable", detail))
         return
     rehearsal.learner = measure(step, quick=quick)
     rehearsal.allowances["overhead"] = LEARNER_OVERHEAD

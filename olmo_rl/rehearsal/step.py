@@ -105,7 +105,7 @@ def _extrapolate(step: Step, ranks: Ranks, mode: CountingFakeMode) -> StepMemory
     checkpointing, depth = step.learner.ac_config, step.hf_config.num_hidden_layers
     period = (checkpointing.block_interval or 1) if checkpointing else 1
     # From this depth on, FSDP has as many blocks gathered as it ever will.
-    shallow = period * (2 + ranks.dp.prefetch_factor)
+    shallow = period * (3 + ranks.dp.prefetch_factor)
     if depth <= 2 * shallow + period or any(other.hf_config != step.hf_config for other in step.others):
         return _run(step, ranks, mode)
     first = _run(_with_depth(step, shallow), ranks, mode)

@@ -133,14 +133,19 @@ class EpisodeRecorder:
         if self.is_over:
             self._earlier = whole
         else:
-            tokens, logprobs, versions = whole.tokens, whole.logprobs, whole.versions
-            self._earlier = Completion(tokens[:answered], logprobs[:answered], versions[:answered])
-            self.reply = Completion(tokens[answered:], logprobs[answered:], versions[answered:], whole.finish)
+            tokens, logprobs, versions, routes = whole.tokens, whole.logprobs, whole.versions, whole.routes
+            self._earlier = Completion(
+                tokens[:answered], logprobs[:answered], versions[:answered], None, routes[:answered]
+            )
+            self.reply = Completion(
+                tokens[answered:], logprobs[answered:], versions[answered:], whole.finish, routes[answered:]
+            )
 
 
 def _joined(first: Completion, second: Completion) -> Completion:
     tokens, logprobs = (*first.tokens, *second.tokens), (*first.logprobs, *second.logprobs)
-    return packed(Completion(tokens, logprobs, (*first.versions, *second.versions), second.finish))
+    routes = (*first.routes_of_all_tokens(), *second.routes) if second.routes else first.routes
+    return packed(Completion(tokens, logprobs, (*first.versions, *second.versions), second.finish, routes))
 
 
 def _for_template(transcript: Sequence[Message], chat: ConversationRenderer) -> list[Message]:

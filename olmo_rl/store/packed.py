@@ -34,4 +34,6 @@ class Packed(array):
 
 def packed(completion: Completion) -> Completion:
     c = completion
-    return Completion(Packed("i", c.tokens), Packed("d", c.logprobs), Packed("i", c.versions), c.finish)
+    return Completion(
+        Packed("i", c.tokens), Packed("d", c.logprobs), Packed("i", c.versions), c.finish, tuple(c.routes)
+    )

@@ -58,6 +58,7 @@ SCHEMA = pa.schema(
         "turns": pa.list_(_TURN),
         "transcript": pa.string(),
         "env_state": pa.string(),
+        "routes": pa.list_(pa.binary()),
     }
 )
 _DEFAULTS: dict[str, Any] = {
@@ -67,6 +68,7 @@ _DEFAULTS: dict[str, Any] = {
     "turns": [],
     "transcript": "[]",
     "env_state": None,
+    "routes": [],
 }
 """The value of each column in a file that was written before it existed."""
 _EPISODE_COLUMNS = ("text", "reward", "correct", "verifier_reward", "masked", "fault", "env_state")
@@ -218,7 +220,7 @@ def _rows(outcome: str, group: Group) -> list[dict[str, Any]]:
 
 def _episode_row(episode: Episode) -> dict[str, Any]:
     row = {name: getattr(episode, name) for name in _EPISODE_COLUMNS}
-    for name in ("tokens", "logprobs", "versions", "finish"):
+    for name in ("tokens", "logprobs", "versions", "finish", "routes"):
         row[name] = getattr(episode.completion, name)
     row["parts"] = list(episode.parts.items())
     row["turns"] = [{"sampled": turn.sampled, "added": list(turn.added), "kept": turn.kept} for turn in episode.turns]
@@ -243,7 +245,7 @@ def _group(rows: list[dict[str, Any]]) -> Group:
 
 def _episode(row: dict[str, Any]) -> Episode:
     return Episode(
-        Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"]),
+        Completion(row["tokens"], row["logprobs"], row["versions"], row["finish"], tuple(row["routes"])),
         parts=dict(row["parts"]),
         turns=tuple(Turn(turn["sampled"], tuple(turn["added"]), turn["kept"]) for turn in row["turns"]),
         transcript=tuple(json.loads(row["transcript"])),

@@ -26,6 +26,8 @@ class TrainingSequence:
     """One for all its sampled tokens, or one for each."""
     weight: float
     """What each sampled token's loss is multiplied by."""
+    routes: Sequence[bytes] = ()
+    """As in `Completion`."""
 
 
 @dataclass
@@ -115,7 +117,7 @@ def _sequences(sample: _Sample, weight: float) -> Iterator[TrainingSequence]:
         # What `Episode.sequences` would give, without making a Python number of each token of a large step.
         tokens = np.concatenate([sample.prompt, np.asarray(completion.tokens, np.int32)])
         spans = [(len(sample.prompt), len(tokens))]
-        yield TrainingSequence(sample.id, tokens, spans, logprobs, sample.advantages, weight)
+        yield TrainingSequence(sample.id, tokens, spans, logprobs, sample.advantages, weight, completion.routes)
         return
     for context in sample.episode.sequences(sample.prompt.tolist()):
         spans = [(start, end) for start, end in context.spans if end > start]
@@ -124,4 +126,4 @@ def _sequences(sample: _Sample, weight: float) -> Iterator[TrainingSequence]:
         own = slice(context.first_sampled, context.first_sampled + sum(end - start for start, end in spans))
         advantages = sample.advantages if len(sample.advantages) == 1 else sample.advantages[own]
         tokens = np.asarray(context.tokens[: spans[-1][1]], np.int32)
-        yield TrainingSequence(sample.id, tokens, spans, logprobs[own], advantages, weight)
+        yield TrainingSequence(sample.id, tokens, spans, logprobs[own], advantages, weight, completion.routes[own])

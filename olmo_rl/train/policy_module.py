@@ -16,6 +16,7 @@ from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.learner.reference import ReferenceConfig
+from olmo_rl.learner.routing_metrics import take_routing_metrics
 from olmo_rl.learner.teacher import Teacher, TeacherConfig
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.objectives.advantages import ADVANTAGES, NEED_GROUPS, AdvantageEstimator
@@ -258,6 +259,7 @@ class PolicyTrainModule(LearnerTrainModule):
             self.reference.after_step(self._steps_taken)
         self.metrics = self._step_metrics(self._step)
         self.metrics |= take_gpu_metrics(self.learner.ranks, self.metrics[metric_names.TIME_TRAINING])
+        self.metrics |= take_routing_metrics(self.learner.policy)
         self.record_metrics(self.metrics)
 
     def _step_metrics(self, step: _Step) -> dict[str, float]:

@@ -40,7 +40,22 @@ def _flatten(sequences: Sequence[TrainingSequence], packs: list[list[int]]) -> d
         "tokens": _join([sequence.tokens for sequence in own], np.int32),
         "logprobs": _join([sequence.logprobs for sequence in own], np.float32),
         "advantages": _join([sequence.advantages for sequence in own], np.float32),
+        "routes": _join_routes(own),
     }
+
+
+def _join_routes(sequences: list[TrainingSequence]) -> np.ndarray | None:
+    """A row of experts for each sampled token, with -1 where its route is unknown. None if all are."""
+    width = max((max(map(len, sequence.routes), default=0) for sequence in sequences), default=0)
+    if not width:
+        return None
+    joined = np.full((sum(len(sequence.logprobs) for sequence in sequences), width), -1, np.int16)
+    start = 0
+    for sequence in sequences:
+        known = np.flatnonzero([len(route) for route in sequence.routes])
+        joined[start + known] = np.frombuffer(b"".join(sequence.routes), np.uint8).reshape(len(known), width)
+        start += len(sequence.logprobs)
+    return joined
 
 
 def _unflatten(flat: dict[str, Any]) -> Batch:
@@ -59,6 +74,8 @@ def _unflatten(flat: dict[str, Any]) -> Batch:
                 "weights": np.broadcast_to(np.float32(weight), len(logprobs)),
             }
         )
+    if flat["routes"] is not None:
+        batch.set_input("routes", dict(enumerate(_split(flat["routes"], flat["logprobs"][1]))))
     return batch
 
 

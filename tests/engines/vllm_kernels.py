@@ -50,6 +50,13 @@ def attend(
         output[start:end] = mixed[0].transpose(0, 1).reshape(output[start:end].shape)
 
 
+def fused_moe(out, x, gate_up, down, _gate_up_bias, _down_bias, weights, experts, *_):
+    gate, up = torch.einsum("tkod,td->tko", gate_up[experts.long()], x).chunk(2, -1)
+    out.copy_(torch.einsum("tkdh,tkh,tk->td", down[experts.long()], F.silu(gate) * up, weights.to(x.dtype)))
+
+
+torch.ops._C.prepack_moe_weight = lambda weight, out, isa: out.copy_(weight)
+torch.ops._C.cpu_fused_moe = fused_moe
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.fused_gumbel_argmax = gumbel_argmax
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)

@@ -80,6 +80,7 @@ def test_an_oversized_pack_fails_a_real_recipe():
     [
         ("--data_loader.engine.gpu_memory=0.06", "engine cache", "failed"),
         ("--launch.weka={}", "save folder", "failed"),
+        ("--model.routing_replay=true", "model", "failed"),
         ("--model.name=nobody/unknown", "memory", "not checkable"),
         ("--model.name=/weka/oe-adapt-default/model", "memory", "not checkable"),
     ],

@@ -39,6 +39,8 @@ class Model:
         self.dtype, self.device = dtype, device
         self.heads, self.key_heads, self.head_size = model.heads, model.key_heads, model.head_size
         self.float32_head = getattr(hf_config, "head_dtype", None) == "float32" and dtype != torch.float32
+        self.routes: list[Tensor] | None = [] if getattr(hf_config, "return_routes", False) else None
+        """Under routing replay: for each layer, the experts of the last pass's `wanted` tokens."""
         self.kinds = model.layer_types
         self.windows = [model.window(kind) for kind in self.kinds]
         self.ropes = {}
@@ -129,14 +131,23 @@ class Model:
             x *= torch.tensor(self.architecture.embedding_scale, dtype=x.dtype)
         if _weights_first(x):
             x = _padded(x).T.contiguous().T
+        wanted_rows: Tensor | slice = wanted
         for index, layer in enumerate(self.layers):
             inputs = self._block_norm(x, layer, norms.before_attention)
             mixed = attention(index, *self._qkv(layer, inputs, turns[self.kinds[index]]), self.windows[index])
             if layer is self.layers[-1] and len(wanted) < len(tokens):
                 x, mixed = _padded(x[wanted]), mixed[wanted]
+                wanted_rows = slice(len(wanted))
             update = _project(layer, "self_attn.o_proj", _padded(mixed))
             x += self._block_norm(update, layer, norms.after_attention)
-            update = self._feed_forward(layer, self._block_norm(x, layer, norms.before_mlp))
+            inputs = self._block_norm(x, layer, norms.before_mlp)
+            if self.architecture.experts is None:
+                update = self._feed_forward(layer, inputs)
+            else:
+                routing = route(F.linear(inputs, layer["mlp.gate.weight"]), self.architecture.experts)
+                update = mix(inputs.contiguous(), routing, *(layer[part] for part in EXPERT_PARTS))
+                if self.routes is not None:
+                    self.routes[index:] = [routing.experts[wanted_rows]]
             x += self._block_norm(update, layer, norms.after_mlp)
         x = self._norm(x, self.tensors["model.norm.weight"])
         if self.float32_head:
@@ -165,9 +176,6 @@ class Model:
         return queries, keys, values
 
     def _feed_forward(self, layer: dict[str, Any], x: Tensor) -> Tensor:
-        if self.architecture.experts is not None:
-            routing = route(F.linear(x, layer["mlp.gate.weight"]), self.architecture.experts)
-            return mix(x.contiguous(), routing, *(layer[part] for part in EXPERT_PARTS))
         gate, up = _project(layer, "gate_up", x).chunk(2, 1)
         if self.architecture.activation == "silu":
             gate = F.silu(gate, inplace=True)

@@ -42,6 +42,7 @@ class Rows:
         """Whether older weights computed some of the row's cache, so that no new request may share it."""
         self.tokens, self.versions, self.stop_tokens = (np.zeros((count, 0), np.int64) for _ in range(3))
         self.logprobs = np.zeros((count, 0))
+        self.routes: list[list[bytes]] = [[] for _ in range(count)]
         self.table = np.zeros((count, 0), np.int32)
 
     @property
@@ -68,6 +69,7 @@ class Rows:
             self.seed[row], self.length[row] = request.seeds[index], end
             self.tokens[row, :end] = (*request.prompt, *part.tokens)
             self.logprobs[row, start:end], self.versions[row, start:end] = part.logprobs, part.versions
+            self.routes[row] = list(part.routes_of_all_tokens())
         self.prompt_length[rows], self.limit[rows], self.cached[rows], self.stale[rows] = start, limit, 0, False
         self.temperature[rows], self.top_p[rows] = sampling.temperature, sampling.top_p
         self.urgent[rows], self.has_stop_strings[rows] = request.urgent, bool(sampling.stop_strings)
@@ -81,7 +83,8 @@ class Rows:
         job, index = self.samples[row]
         span = slice(self.prompt_length[row], self.length[row])
         tokens, logprobs, versions = (tuple(a[row, span].tolist()) for a in (self.tokens, self.logprobs, self.versions))
-        job.completions[index] = Completion(tokens, logprobs, versions, finish)
+        routes = tuple(self.routes[row]) if any(self.routes[row]) else ()
+        job.completions[index] = Completion(tokens, logprobs, versions, finish, routes)
 
     def remove(self, row: int) -> tuple[Job, int]:
         """Frees a row. Its followers, if any, must go too."""

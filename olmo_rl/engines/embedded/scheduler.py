@@ -86,6 +86,10 @@ class Scheduler:
         tokens, logprobs = draw(
             logits, rows.temperature[leaders], rows.top_p[leaders], logits_row[rows.leader[drawing]], randoms
         )
+        if self.model.routes is not None:
+            routes = torch.stack(self.model.routes, 1).byte().cpu().numpy()
+            for row in drawing:
+                rows.routes[row].append(routes[logits_row[rows.leader[row]]].tobytes())
         rows.append(drawing, tokens, logprobs, self.version)
         self.tokens_generated += len(tokens)
         self._retire(drawing, tokens)

@@ -37,6 +37,10 @@ def engine_arguments(spec: EngineSpec, folder: Path) -> dict[str, Any]:
         "weight_transfer_config": {"backend": spec.transport},
         "worker_extension_cls": "olmo_rl.engines.vllm.worker.WorkerExtension",
     }
+    if getattr(spec.hf_config, "return_routes", False):
+        if not spec.on_gpu:
+            raise UsageError("vLLM reports its experts only on a GPU. For model.routing_replay, set engine.kind=torch.")
+        arguments["enable_return_routed_experts"] = True
     if not spec.on_gpu:
         arguments["enable_chunked_prefill"] = False  # On a CPU, vLLM dies when it splits a seeded request's prefill.
     elif spec.vllm_args.get("enable_chunked_prefill", True):

@@ -168,7 +168,7 @@ class VllmEngine:
             self._asleep -= tags
 
     async def _draw(self, request: Request, seed: int, sample: GrowingCompletion) -> None:
-        sampling = request.sampling
+        sampling, start = request.sampling, len(sample.tokens)
         if sample.tokens:
             # The same seed would use again the random numbers that drew the first tokens.
             seed = int(np.random.default_rng([seed, len(sample.tokens)]).integers(2**63))
@@ -183,6 +183,8 @@ class VllmEngine:
             logprobs=0,
             flat_logprobs=True,
             output_kind=RequestOutputKind.DELTA,
+            # The prompt's last token is the first that predicts one of ours.
+            routed_experts_prompt_start=len(request.prompt) + start - 1,
         )
         async with self._places[request.urgent]:
             while not self._serving.is_set():
@@ -192,6 +194,10 @@ class VllmEngine:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     self._extend(sample, output.outputs[0], sampling.stop_strings)
+                    # vLLM gives all of a request's routes with its last token.
+                    if (routes := output.outputs[0].routed_experts) is not None:
+                        own = routes[: len(sample.tokens) - start].astype(np.uint8)
+                        sample.set_routes(start, [route.tobytes() for route in own])
                     if sample.finish:
                         return
 

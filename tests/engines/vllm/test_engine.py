@@ -14,6 +14,7 @@ from olmo_rl.engines import layout
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.engines.protocol import Request, Sampling
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from tests.engines import vllm_on_cpu
 from tests.engines.waiting import as_tuples, asynchronous
@@ -156,3 +157,24 @@ async def test_on_gpus(gpus, settings):
         pytest.skip(f"needs {gpus} GPUs")
     settings = {"kind": "vllm", "precision": "bfloat16", "gpu_memory": 0.2, **settings}
     await follows_two_versions("tiny", settings, device="cuda", tolerance=0.15, recomputes=gpus == 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(1200)
+@asynchronous
+async def test_vllm_reports_the_experts_that_transformers_chooses():
+    pytest.importorskip("vllm")
+    hf_config, model = ModelConfig("tiny-moe", routing_replay=True).engine_config(), random_model("tiny-moe", 0)
+    config = EngineConfig(kind="vllm", precision="bfloat16", gpu_memory=0.2, take_turns=True)
+    pool = config.build(hf_config, model_folder("tiny-moe"), max_length=256)
+    await pool.start()
+    try:
+        await asyncio.to_thread(pool.publish, 0, weights_of(model, "cuda"))
+        await pool.resume()
+        (completion,) = await pool.generate(Request("a", PROMPT, (0,), Sampling(100)))
+    finally:
+        await pool.close()
+    logits = model(torch.tensor([PROMPT + tuple(completion.tokens)]), output_router_logits=True).router_logits
+    expected = torch.stack(logits, 1)[len(PROMPT) - 1 : -1].topk(2).indices.sort().values
+    found = torch.tensor([list(route) for route in completion.routes]).view(100, 2, 2).sort().values
+    assert (found == expected).all(-1).float().mean() > 0.8  # Rounding changes a few; a shift by one, most.
