@@ -1,6 +1,7 @@
 from .data.config import PromptDatasetConfig as PromptDatasetConfig
 from .data.config import SourceConfig as SourceConfig
 from .data.preferences import PreferenceDatasetConfig as PreferenceDatasetConfig
+from .data.sft import SftDatasetConfig as SftDatasetConfig
 from .engines.config import EngineConfig as EngineConfig
 from .envs.protocol import Env as Env
 from .envs.protocol import EnvStep as EnvStep
@@ -33,6 +34,7 @@ from .rollout.filtering import NothingToLearn as NothingToLearn
 from .rollout.service import RolloutService as RolloutService
 from .run.config import RunConfig as RunConfig
 from .run.reward_config import RewardModelRunConfig as RewardModelRunConfig
+from .run.sft_config import SftRunConfig as SftRunConfig
 from .run.start import start_run as start_run
 from .store.rollouts import StepRollouts as StepRollouts
 from .train.diagnostics import DiagnosticsCallback as DiagnosticsCallback
@@ -43,6 +45,8 @@ from .train.loaders.rollouts import RolloutDataLoaderConfig as RolloutDataLoader
 from .train.policy_module import PolicyTrainModuleConfig as PolicyTrainModuleConfig
 from .train.reward_loader import PreferenceDataLoaderConfig as PreferenceDataLoaderConfig
 from .train.reward_module import RewardTrainModuleConfig as RewardTrainModuleConfig
+from .train.sft_module import SftDataLoaderConfig as SftDataLoaderConfig
+from .train.sft_module import SftTrainModuleConfig as SftTrainModuleConfig
 from .train.wandb_callback import WandBRunCallback as WandBRunCallback
 from .types import Completion as Completion
 from .types import Datum as Datum

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from olmo_rl import RewardModelRunConfig, RunConfig
+from olmo_rl import RewardModelRunConfig, RunConfig, SftRunConfig
 from olmo_rl.cli.recipe_arguments import SHORT_FLAGS
 from olmo_rl.field_types import config_fields
 from olmo_rl.run.codec import encode
@@ -88,7 +88,13 @@ def main() -> None:
     print("| Short flag | Sets |\n|---|---|")
     print(*(f"| `{flag}` | `{key}` |" for flag, (key, _) in SHORT_FLAGS.items()), sep="\n")
     shown: set[type] = set()
-    for cls, key in [(RunConfig, ""), (ExportCallback, "trainer.callbacks.export"), (RewardModelRunConfig, "")]:
+    roots = [
+        (RunConfig, ""),
+        (ExportCallback, "trainer.callbacks.export"),
+        (RewardModelRunConfig, ""),
+        (SftRunConfig, ""),
+    ]
+    for cls, key in roots:
         print(*sections(cls, key, shown), sep="\n")
 
 

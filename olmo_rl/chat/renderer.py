@@ -70,6 +70,16 @@ class PromptRenderer:
                 raise UsageError(f"template_variables sets '{name}', which the chat template never reads. Remove it.")
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What makes the same renderer on any day, under the keys of `PromptDatasetConfig`."""
+        return {
+            "chat_template": self.template,
+            "template_variables": self.variables,
+            "add_bos": self.add_bos,
+            "date": self.date,
+        }
+
+    @property
     def writes_date(self) -> bool:
         return "strftime_now" in self.template
 

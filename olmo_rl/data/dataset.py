@@ -82,13 +82,7 @@ class PromptDataset(Sequence[Prompt]):
     @property
     def prompting(self) -> dict[str, Any]:
         """The settings of a `PromptDatasetConfig` that prompts in this way on any day and from any folder."""
-        return {
-            "chat_template": self.renderer.template,
-            "template_variables": self.renderer.variables,
-            "system_prompt": self._system_prompt,
-            "add_bos": self.renderer.add_bos,
-            "date": self.renderer.date,
-        }
+        return self.renderer.settings | {"system_prompt": self._system_prompt}
 
     def __len__(self) -> int:
         return len(self._rows if self._epoch is None else self._epoch)

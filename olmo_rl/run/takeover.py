@@ -12,6 +12,7 @@ from olmo_core.train import DurationUnit, Trainer
 from olmo_core.train.callbacks import Callback
 
 from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.data.sft import SftDataset
 from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.fingerprint import weights_fingerprint
@@ -27,6 +28,7 @@ from olmo_rl.run.codec import encode
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 from olmo_rl.run.config_file import config_data, config_json, read_config_data
 from olmo_rl.run.revisions import pin_revisions, resolve_revisions
+from olmo_rl.run.sft_config import SftRunConfig
 from olmo_rl.run.stored_config import own_import_folders, read_run_config, stage_config
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
@@ -109,7 +111,7 @@ class Takeover:
                     found[name] = commit
         self._record.revisions = known | self._control.broadcast(found)
         pinned = pin_revisions(config, self._record.revisions)
-        if isinstance(pinned, RunConfig) and pinned.dataset.date is None:
+        if isinstance(pinned, RunConfig | SftRunConfig) and pinned.dataset.date is None:
             today = self._control.broadcast(datetime.now().date().isoformat())
             pinned.dataset.date = self._record.prompting.get("date") or today
         return pinned
@@ -138,7 +140,7 @@ class Takeover:
             record.data_fingerprint = dataset.fingerprint
         elif record.prompting:
             module.learner.prompting = record.prompting
-        if isinstance(dataset, PromptDataset):
+        if isinstance(dataset, PromptDataset | SftDataset):
             record.prompting = dict(dataset.prompting)
             record.stop_tokens = list(dataset.renderer.stop_tokens(stop_tokens(pinned.model.source)))
 

@@ -1,18 +1,14 @@
 """Batches of preference pairs for the stock Trainer."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from olmo_core.config import Config
-from olmo_core.data import DataLoaderBase
-from olmo_core.distributed.utils import get_rank, get_world_size
 
 from olmo_rl.data.preferences import PreferenceDataset
 from olmo_rl.errors import UsageError
-from olmo_rl.store.settings import check_settings
+from olmo_rl.train.loaders.epochs import EpochDataLoader
 
 
 @dataclass
@@ -37,46 +33,15 @@ class PreferenceDataLoaderConfig(Config):
         return PreferenceDataLoader(self, dataset, dp_process_group)
 
 
-class PreferenceDataLoader(DataLoaderBase):
-    """Gives every rank each whole batch, as `{"pairs": [Pair, ...]}`, so a run resumes on any number of ranks."""
+class PreferenceDataLoader(EpochDataLoader):
+    """Its batches are `{"pairs": [Pair, ...]}`."""
+
+    dataset: PreferenceDataset
 
     def __init__(
         self, config: PreferenceDataLoaderConfig, dataset: PreferenceDataset, dp_process_group: dist.ProcessGroup | None
     ) -> None:
-        super().__init__(
-            work_dir=".",
-            global_batch_size=config.pairs_per_step,
-            dp_world_size=get_world_size(dp_process_group),
-            dp_rank=get_rank(dp_process_group),
-        )
-        self.dataset, self._seed = dataset, config.seed
-        self._settings = {
-            "dataset": dataset.fingerprint,
-            "data_loader.pairs_per_step": config.pairs_per_step,
-            "data_loader.seed": config.seed,
-        }
-
-    @property
-    def total_batches(self) -> int:
-        return math.ceil(len(self.dataset.train) / self.global_batch_size)
-
-    def _iter_batches(self) -> Iterator[dict[str, Any]]:
-        order, size = self.dataset.order(self._seed, self.epoch), self.global_batch_size
-        for start in range(self.batches_processed * size, len(order), size):
-            yield {"pairs": [self.dataset.train[index] for index in order[start : start + size]]}
-
-    def reshuffle(self, epoch: int | None = None, **_: Any) -> None:
-        self._epoch = epoch or (self._epoch or 0) + 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"settings": self._settings, "epoch": self._epoch, "batches_processed": self.batches_processed}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_settings(state_dict["settings"], self._settings)
-        self._epoch, self.batches_processed = state_dict["epoch"], state_dict["batches_processed"]
-
-    def get_mock_batch(self) -> dict[str, Any]:
-        raise NotImplementedError  # The Trainer then skips its dry run.
+        super().__init__("pairs", dataset, dataset.train, config.pairs_per_step, config.seed, dp_process_group)
 
     def global_num_tokens_in_batch(self, batch: dict[str, Any]) -> int:
         return sum(len(pair.chosen) + len(pair.rejected) for pair in batch["pairs"])

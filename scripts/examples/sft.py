@@ -1,4 +1,7 @@
-"""Supervised fine-tuning: teach a model to spell out digits. Usage: python sft.py [MODEL]"""
+"""Supervised fine-tuning: teach a model to spell out digits. Usage: python sft.py [MODEL [OUT]]
+
+For conversations in a file, use `olmo-rl train sft`.
+"""
 
 import sys
 
@@ -7,7 +10,7 @@ from olmo_rl import Datum, LearnerConfig, ModelConfig, load_tokenizer
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
-def main(model: str = "tiny", steps: int = 20, lr: float = 3e-3) -> list[float]:
+def main(model: str = "tiny", steps: int = 20, lr: float = 3e-3, out: str | None = None) -> list[float]:
     tokenizer = load_tokenizer(model)
     learner = LearnerConfig().build(ModelConfig(model))
 
@@ -27,8 +30,13 @@ def main(model: str = "tiny", steps: int = 20, lr: float = 3e-3) -> list[float]:
         learner.optim_step(lr=lr)
         history.append(result.loss / targets)
         print(f"step {step}: loss per token {history[-1]:.3f}")
+    if out is not None:
+        learner.export(out)
     return history
 
 
 if __name__ == "__main__":
-    main() if len(sys.argv) == 1 else main(sys.argv[1], lr=3e-5)
+    if len(sys.argv) == 1:
+        main(out="spelling-model")
+    else:
+        main(sys.argv[1], lr=3e-5, out=sys.argv[2] if len(sys.argv) > 2 else "spelling-model")
