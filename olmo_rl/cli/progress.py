@@ -26,6 +26,8 @@ _ROLLOUT_FIGURES = {
     metric_names.TOKENS_PER_SECOND: "{:,.0f} tokens/s",
 }
 _PACE_STEPS = 20
+_STEADY = 1.5
+"""The pace is steady if neither half of those steps took more than this many times as long as the other."""
 
 
 def say(text: str) -> None:
@@ -48,6 +50,19 @@ def figures(row: Mapping[str, float | None]) -> dict[str, str]:
             if ("loss" in name or "accuracy" in name) and not name.startswith(metric_names.EVAL_PREFIX)
         }
     return {name: form.format(row[name]) for name, form in formats.items() if row.get(name) is not None}
+
+
+def estimate_seconds_left(step_times: list[float], steps_left: int) -> float | None:
+    """From when the last steps ended. None until their pace is steady: a run's first steps are often its slowest."""
+    # An even number in each half, since engines that take turns may make every other step a long one.
+    half = min(len(step_times) - 1, _PACE_STEPS) // 4 * 2
+    if half < 4:
+        return None
+    earlier = step_times[-half - 1] - step_times[-2 * half - 1]
+    later = step_times[-1] - step_times[-half - 1]
+    if max(earlier, later) > _STEADY * min(earlier, later):
+        return None
+    return later / half * steps_left
 
 
 @dataclass
@@ -79,10 +94,7 @@ class ProgressCallback(Callback):
         return int(self.rows[-1]["step"]) if self.rows else self.first_step or 0
 
     def seconds_left(self) -> float | None:
-        times = self._step_times[-_PACE_STEPS - 1 :]
-        if len(times) < 2:
-            return None
-        return (times[-1] - times[0]) / (len(times) - 1) * max(0, self.last_step - self.done)
+        return estimate_seconds_left(self._step_times, max(0, self.last_step - self.done))
 
     def pre_train(self) -> None:
         self._folder = RunFolder(self.trainer.save_folder)

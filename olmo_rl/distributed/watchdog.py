@@ -140,7 +140,7 @@ class Watchdog:
         assert self._store is not None
         keys = [str(rank) for rank in self._peers]
         beats = 0
-        while not self._stopped.is_set() and not self._store_is_gone:
+        while not self._stopped.is_set():
             beats += 1
             self._has_news.clear()
             try:
@@ -154,9 +154,10 @@ class Watchdog:
                 for rank, text in enumerate(self._store.multi_get(keys)):
                     self._hear(rank, _Post(*json.loads(text)))
             except dist.DistError as error:
-                # If the store is rank 0's, its silence will be noticed. If it is torchrun's, no rank is to blame.
-                if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and _CLOSED_STORE.search(str(error)):
-                    self._store_is_gone = True
+                if _CLOSED_STORE.search(str(error)):
+                    # If the store was rank 0's, its silence will be noticed. If torchrun's, no rank is to blame.
+                    self._store_is_gone = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+                    return
             self._has_news.wait(TICK_SECONDS)
 
     def _hear(self, rank: int, post: _Post) -> None:

@@ -70,11 +70,6 @@ def lock_folder(path: Path, user: str, flag: str) -> BaseFileLock:
     return lock
 
 
-def check_format(path: Path | str, found: object, known: int) -> None:
-    if found != known:
-        raise UsageError(f"{path} has format {found!r}, and this olmo-rl reads format {known}. Upgrade olmo-rl.")
-
-
 def is_locked(path: Path) -> bool:
     """Looks without writing, so it also works on a folder that can only be read."""
     try:

@@ -11,6 +11,7 @@ cores       engine and learner taking turns on all cores, against overlapping on
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
 sandbox     tests of programs a second, against starting a Python for each
+saving      how long a save holds up training when it is written in the background, against at once
 """
 
 import argparse
@@ -45,7 +46,7 @@ PAIRS = {
     "target": ("Time to the target accuracy, against TRL", 2.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
-ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox"]
+ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "saving"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -165,7 +166,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row in ("batches", "sandbox"):
+    if row in ("batches", "sandbox", "saving"):
         return measure(f"{row}.py"), []
     if row == "ledger":
         result = measure("ledger.py")

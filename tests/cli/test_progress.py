@@ -1,6 +1,7 @@
 """What real runs of the tiny recipe show and record."""
 
 import functools
+import itertools
 import json
 import os
 import pty
@@ -12,7 +13,7 @@ import pytest
 
 from olmo_rl.cli.live_view import sparkline
 from olmo_rl.cli.main import main
-from olmo_rl.cli.progress import clock, figures
+from olmo_rl.cli.progress import clock, estimate_seconds_left, figures
 from olmo_rl.store.metrics import read_metrics
 from tests.conftest import ROOT
 from tests.jobs import EVAL, STAGGERED, Job, metric, mishap, train_tiny
@@ -31,14 +32,23 @@ def run(tmp_path_factory):
 def test_a_log_has_one_plain_line_a_step(run):
     folder, output = run
     during = output.partition("\n\n")[0].splitlines()
-    assert "warning" in during[1] and "training data" in during[1], "this run evaluates on its own prompts"
+    assert "warning" in during[3] and "training data" in during[3], "this run evaluates on its own prompts"
     assert [line.split()[0] for line in during] == [
-        *("Loading", "warning:", "Training", "Evaluation"),
+        *("Loading", "Reading", "Reading", "warning:", "Training", "Evaluation"),
         *("step", "step", "Evaluation") * 2,
     ]
     for step, score in enumerate(metric(folder, "scores"), 1):
-        assert re.search(rf"^step {step}/4  reward {score:.3f} .* tokens/s  \d+:\d\d left$", output, re.MULTILINE)
+        assert re.search(rf"^step {step}/4  reward {score:.3f} .* tokens/s$", output, re.MULTILINE)
     assert "will train from scratch" in (folder / "train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "step_seconds, left",
+    [([60, 60], None), ([60] * 4 + [15] * 4, None), ([60] * 4 + [15] * 20, 150), ([19, 1] * 4 + [19], 100)],
+    ids=["too early", "speeding up", "settled", "every other step is long"],
+)
+def test_the_time_left_is_shown_once_the_pace_is_steady(step_seconds, left):
+    assert estimate_seconds_left(list(itertools.accumulate([0, *step_seconds])), steps_left=10) == left
 
 
 def test_the_closing_summary(run):
@@ -136,7 +146,7 @@ def test_a_terminal_gets_the_live_view_and_data_stays_text(tmp_path):
     os.close(leader)
     raw = b"".join(chunks).decode(errors="replace")
     screen = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", raw)
-    for shown in (r"\d of 6, \d+:\d\d elapsed, \d+:\d\d left", r"reward +[▁-█]+", r"\d of 4 groups", r"\d tokens/s"):
+    for shown in (r"\d of 6, \d+:\d\d elapsed", r"reward +[▁-█]+", r"\d of 4 groups", r"\d tokens/s"):
         assert re.search(shown, screen), shown
     assert "evaluation at step 2: digits mean reward 0." in screen and "step 1/6" not in screen
     assert "\x1b[2J" not in raw and HOSTILE.replace("\x1b", r"\x1b") in screen
