@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import math
+import platform
 import random
+import shutil
 import sys
 import threading
 
@@ -12,7 +14,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from olmo_rl.engines.embedded import scheduler
+from olmo_rl.engines.embedded import decoder, kernels, scheduler
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.protocol import CacheUse
@@ -89,6 +91,7 @@ ARCHITECTURES = {
     "llama": ("tiny-llama", {}),
     "llama3-tied": ("tiny-llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-biases": ("tiny-llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-wide-heads": ("tiny-llama", {"head_dim": 64, "num_attention_heads": 8, "intermediate_size": 100}),
     "qwen2": ("tiny-qwen2", {}),
     "qwen3-untied-yarn": ("tiny-qwen3", {"rope_parameters": YARN, "tie_word_embeddings": False}),
     "olmo2": ("tiny-olmo2", {}),
@@ -126,6 +129,68 @@ async def test_each_architecture_matches_transformers(architecture):
 @asynchronous
 async def test_bfloat16(architecture):
     await matches_transformers(architecture, 0.15, dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def compiled_steps(monkeypatch):
+    """Has even a tiny model decode by compiled kernels, and lists the rows of each such step."""
+    if kernels.load_kernels() is None:
+        assert not (sys.platform == "linux" and shutil.which("gcc")), "gcc is here, but the kernels did not build"
+        pytest.skip("needs gcc")
+    steps, logits = [], decoder.CompiledDecoder.logits
+
+    def counted(self, tokens, *rest):
+        steps.append(len(tokens))
+        return logits(self, tokens, *rest)
+
+    monkeypatch.setattr(decoder, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(decoder.CompiledDecoder, "logits", counted)
+    return steps
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama-biases", "llama-wide-heads", "qwen3-untied-yarn", "olmo2-grouped", "olmo3-yarn"]
+)
+@asynchronous
+async def test_compiled_decoding_matches_transformers(architecture, compiled_steps):
+    await matches_transformers(architecture, 1e-4)
+    assert len(compiled_steps) > 10
+
+
+@pytest.mark.parametrize(
+    "target", ["native", *(pytest.param(t, marks=pytest.mark.full) for t in ("haswell", "x86-64"))]
+)
+@asynchronous
+async def test_compiled_decoding_gives_the_same_bits_whatever_the_threads_and_reads_no_unwritten_cache(
+    target, policy, compiled_steps, monkeypatch
+):
+    if target != "native" and platform.machine() != "x86_64":
+        pytest.skip("needs x86")
+    monkeypatch.setattr(kernels, "TARGET", [f"-march={target}"])
+    monkeypatch.setattr(decoder, "load_kernels", kernels.load_kernels.__wrapped__)
+    # Samples end one by one, so every size of tile is used.
+    requests = [ask((row,), seed=row, max_tokens=1 + row // 2) for row in range(84)]
+    results, usual_threads = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            async with serving(policy, threads=threads) as engine:
+                cache = engine._scheduler.cache
+                cache.keys.fill_(math.nan), cache.values.fill_(math.nan)
+                results.append(await wave(engine, requests))
+    finally:
+        torch.set_num_threads(usual_threads)
+    assert results[0] == results[1] and set(compiled_steps) == set(range(2, 85, 2))
+    for request, completions in zip(requests[::9], results[0][::9], strict=True):
+        policy.assert_drew(request, completions)
+
+
+@asynchronous
+async def test_with_no_compiler_it_decodes_with_torch(policy, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(decoder, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(decoder, "load_kernels", kernels.load_kernels.__wrapped__)
+    async with serving(policy) as engine:
+        policy.assert_drew(request := ask(), await engine.generate(request))
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import torch
 
 from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.engines.embedded.cache import PagedCache, pages_for
+from olmo_rl.engines.embedded.decoder import CompiledDecoder
 from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.rows import Job, Rows
 from olmo_rl.engines.embedded.sampler import draw, uniforms
@@ -23,6 +24,7 @@ WORTH_WAITING = 8
 class Scheduler:
     def __init__(self, model: Model, cache: PagedCache, stops: StopStrings, max_sequences: int) -> None:
         self.model, self.cache, self.stops = model, cache, stops
+        self._decoder = CompiledDecoder.if_it_suits(model, cache)
         self.rows = Rows(max_sequences, cache)
         self.jobs: list[Job] = []
         """The unfinished jobs: urgent ones first, then by arrival."""
@@ -69,13 +71,9 @@ class Scheduler:
         starts = rows.cached[running]
         rows.extend(running, counts)
         self._fewest_free_pages = min(self._fewest_free_pages, self.cache.free_pages)
-        attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
-        inputs = rows.tokens[running[attention.sequences], attention.positions]
         caught_up = rows.cached[running] == rows.length[running]
-        wanted = counts.cumsum()[caught_up] - 1
-        device = self.model.device
-        logits = self.model.logits(torch.from_numpy(inputs).to(device), attention, torch.from_numpy(wanted).to(device))
-        if not len(wanted):
+        logits = self._forward(running, starts, counts, caught_up)
+        if not caught_up.any():
             return
 
         leaders = running[caught_up]
@@ -93,6 +91,16 @@ class Scheduler:
         rows.append(drawing, tokens, logprobs, self.version)
         self.tokens_generated += len(tokens)
         self._retire(drawing, tokens)
+
+    def _forward(self, running: np.ndarray, starts: np.ndarray, counts: np.ndarray, wanted: np.ndarray) -> torch.Tensor:
+        """Computes `counts` tokens of each running row, and returns the logits after those of the `wanted` rows."""
+        rows, device = self.rows, self.model.device
+        if self._decoder is not None and wanted.all() and self._decoder.can_take(starts, counts):
+            return self._decoder.logits(rows.tokens[running, starts], starts, rows.table[running])
+        attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
+        inputs = torch.from_numpy(rows.tokens[running[attention.sequences], attention.positions]).to(device)
+        last_tokens = torch.from_numpy(counts.cumsum()[wanted] - 1).to(device)
+        return self.model.logits(inputs, attention, last_tokens)
 
     def _admit(self) -> None:
         """Gives rows to waiting jobs, in order. A group enters together, as far as it can, to share its prefill."""

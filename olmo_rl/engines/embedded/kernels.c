@@ -1,0 +1,189 @@
+/* The steps of decoding one token for each of a few rows, in float32. kernels.py compiles this for the machine.
+ *
+ * Activations are stored a feature at a time: x[feature * rows + row], with `rows` padded to a multiple of LANES. One
+ * vector then holds a feature of many rows, and the weights are read just once, in their own order, with no packing.
+ * Each result is summed by one thread in a fixed order, so it depends neither on the threads nor on the other rows.
+ */
+
+#include <stdint.h>
+
+/* A tile of a product is what fits in the registers: TILE_OUTPUTS outputs of up to three vectors of rows. */
+#if defined(__AVX512F__)
+enum { LANES = 16, TILE_OUTPUTS = 8 };
+#elif defined(__AVX__)
+enum { LANES = 8, TILE_OUTPUTS = 4 };
+#else
+enum { LANES = 4, TILE_OUTPUTS = 8 };
+#endif
+enum { PAGE = 16 }; /* As in cache.py. */
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#define AT(pointer) (*(Vector *)(pointer))
+
+/* glibc has a vector form of expf. math.h admits that only under -ffast-math, which would break NaN. */
+__attribute__((simd("notinbranch"), const)) float expf(float);
+float sqrtf(float);
+
+long lanes(void) { return LANES; }
+
+static inline __attribute__((always_inline)) void multiply_tile(
+    const float *weight, const float *bias, const float *x, float *out, long inputs, long rows, int vectors) {
+    Vector sums[TILE_OUTPUTS][3] = {0};
+    const float *next_weights = weight + TILE_OUTPUTS * inputs;
+    for (long input = 0; input < inputs; input++) {
+        /* The next tile's weights come from memory while this one computes. */
+        __builtin_prefetch(next_weights + TILE_OUTPUTS * input, 0, 2);
+        for (int output = 0; output < TILE_OUTPUTS; output++)
+            for (int v = 0; v < vectors; v++)
+                sums[output][v] += weight[output * inputs + input] * AT(x + input * rows + v * LANES);
+    }
+    for (int output = 0; output < TILE_OUTPUTS; output++)
+        for (int v = 0; v < vectors; v++)
+            AT(out + output * rows + v * LANES) = sums[output][v] + (bias ? bias[output] : 0.0f);
+}
+
+/* out = weight @ x + bias. There must be at least TILE_OUTPUTS outputs. */
+void product(const float *weight, const float *bias, const float *x, float *out, long outputs, long inputs, long rows) {
+#pragma omp parallel for schedule(guided, 4)
+    for (long start = 0; start < outputs; start += TILE_OUTPUTS) {
+        /* A last tile that is not whole overlaps the one before. */
+        long first = start + TILE_OUTPUTS <= outputs ? start : outputs - TILE_OUTPUTS;
+        const float *w = weight + first * inputs, *b = bias ? bias + first : 0;
+        for (long row = 0; row < rows;) {
+            long left = (rows - row) / LANES;
+            int vectors = left == 4 ? 2 : left > 3 ? 3 : left;
+            /* Spelled out, so that each call has a constant, and its sums stay in registers. */
+            if (vectors == 1)
+                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 1);
+            else if (vectors == 2)
+                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 2);
+            else
+                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 3);
+            row += vectors * LANES;
+        }
+    }
+}
+
+/* RMS norm of each run of `size` features. `out` may be `x`. */
+void rms_norm(const float *x, const float *weight, float *out, long features, long size, long rows, double eps) {
+    for (long start = 0; start < features; start += size)
+        for (long row = 0; row < rows; row += LANES) {
+            long at = start * rows + row;
+            Vector squares = {0}, scale;
+            for (long i = 0; i < size; i++)
+                squares += AT(x + at + i * rows) * AT(x + at + i * rows);
+            for (int lane = 0; lane < LANES; lane++)
+                scale[lane] = 1 / sqrtf(squares[lane] / size + (float)eps);
+            for (long i = 0; i < size; i++)
+                AT(out + at + i * rows) = AT(x + at + i * rows) * scale * weight[i];
+        }
+}
+
+/* RoPE, in place, on heads whose pairs of features lie side by side. `cos` and `sin` have a feature for each pair. */
+void rotate(float *x, const float *cos, const float *sin, long heads, long pairs, long rows) {
+    for (long head = 0; head < heads; head++)
+        for (long pair = 0; pair < pairs; pair++)
+            for (long row = 0; row < rows; row += LANES) {
+                float *real = x + 2 * (head * pairs + pair) * rows + row, *imaginary = real + rows;
+                Vector c = AT(cos + pair * rows + row), s = AT(sin + pair * rows + row);
+                Vector a = AT(real), b = AT(imaginary);
+                AT(real) = a * c - b * s;
+                AT(imaginary) = a * s + b * c;
+            }
+}
+
+/* gate = silu(gate) * up */
+void gate(float *gate, const float *up, long count) {
+#pragma omp parallel for
+    for (long start = 0; start < count; start += LANES)
+#pragma omp simd
+        for (long i = start; i < start + LANES; i++)
+            gate[i] = gate[i] / (1 + expf(-gate[i])) * up[i];
+}
+
+/* One head of one layer's cache, and one row's pages in it. */
+typedef struct {
+    float *keys, *values;
+    const int32_t *pages;
+    long key_heads, size;
+} HeadCache;
+
+static inline float *page_of_keys(HeadCache cache, long position) {
+    return cache.keys + cache.pages[position / PAGE] * cache.key_heads * cache.size * PAGE;
+}
+
+static inline float *value_at(HeadCache cache, long position) {
+    return cache.values + ((long)cache.pages[position / PAGE] * PAGE + position % PAGE) * cache.key_heads * cache.size;
+}
+
+/* One query over the positions from `first` to `last`. `size` must be a multiple of 16. */
+static void attend_one(const float *query, HeadCache cache, long first, long last, float *mixed) {
+    long start = first / PAGE * PAGE;
+    float scores[last - start + PAGE];
+    for (long position = start; position <= last; position += PAGE)
+        for (long offset = 0; offset < PAGE; offset += LANES) {
+            const float *keys = page_of_keys(cache, position) + offset;
+            Vector sums[4] = {0}; /* Four, so that no sum waits for the one before. */
+            for (long i = 0; i < cache.size; i += 4)
+                for (int j = 0; j < 4; j++)
+                    sums[j] += query[i + j] * AT(keys + (i + j) * PAGE);
+            AT(scores + position - start + offset) = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        }
+
+    /* Scores outside the range come from memory that may never have been written, and are not looked at. */
+    float *odds = scores + first - start, largest = odds[0], total = 0;
+    long count = last - first + 1;
+#pragma omp simd reduction(max : largest)
+    for (long i = 0; i < count; i++)
+        largest = odds[i] > largest ? odds[i] : largest;
+#pragma omp simd reduction(+ : total)
+    for (long i = 0; i < count; i++) {
+        odds[i] = expf(odds[i] - largest);
+        total += odds[i];
+    }
+
+    for (long i = 0; i < cache.size; i += LANES)
+        AT(mixed + i) = (Vector){0};
+    for (long position = first; position <= last; position++) {
+        const float *value = value_at(cache, position);
+        float share = odds[position - first] / total;
+        for (long i = 0; i < cache.size; i += LANES)
+            AT(mixed + i) += share * AT(value + i);
+    }
+}
+
+/* Stores each row's key and value at its position, and attends to at most `window` positions up to there. */
+void attend(
+    const float *qkv, float *out, float *keys, float *values, const int32_t *tables, const int64_t *positions,
+    long table_width, long used_rows, long rows, long heads, long key_heads, long size, long window, double scale) {
+    long group = heads / key_heads;
+#pragma omp parallel for collapse(2) schedule(dynamic, 4)
+    for (long key_head = 0; key_head < key_heads; key_head++)
+        for (long row = 0; row < used_rows; row++) {
+            HeadCache cache = {
+                keys + key_head * size * PAGE, values + key_head * size, tables + row * table_width, key_heads, size};
+            long last = positions[row], first = last < window ? 0 : last - window + 1;
+            float *new_key = page_of_keys(cache, last) + last % PAGE, *new_value = value_at(cache, last);
+            for (long i = 0; i < size; i++) {
+                new_key[i * PAGE] = qkv[((heads + key_head) * size + i) * rows + row];
+                new_value[i] = qkv[((heads + key_heads + key_head) * size + i) * rows + row];
+            }
+            for (long head = key_head * group; head < (key_head + 1) * group; head++) {
+                float query[size], mixed[size];
+                for (long i = 0; i < size; i++)
+                    query[i] = qkv[(head * size + i) * rows + row] * (float)scale;
+                attend_one(query, cache, first, last, mixed);
+                for (long i = 0; i < size; i++)
+                    out[(head * size + i) * rows + row] = mixed[i];
+            }
+        }
+}
+
+/* From a feature at a time to a row at a time, without the padding. */
+void transpose(const float *x, float *out, long features, long used_rows, long rows) {
+#pragma omp parallel for
+    for (long start = 0; start < features; start += 64)
+        for (long row = 0; row < used_rows; row++)
+            for (long feature = start; feature < start + 64 && feature < features; feature++)
+                out[row * features + feature] = x[feature * rows + row];
+}
