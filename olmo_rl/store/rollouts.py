@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from olmo_rl.store.files import damaged, write_atomically
+from olmo_rl.store.files import damaged, open_atomically
 from olmo_rl.store.formats import Format
 from olmo_rl.store.packed import Packed
 from olmo_rl.types import Completion, Episode, Group, Prompt, Turn
@@ -119,10 +119,6 @@ Record = TypeVar("Record", StepRollouts, SavedLedger)
 
 
 def write_groups(path: Path, record: StepRollouts | SavedLedger) -> None:
-    write_atomically(path, encode_groups(record))
-
-
-def encode_groups(record: StepRollouts | SavedLedger) -> bytes:
     """Fields that hold groups become rows, and the others a JSON header in the file's metadata."""
     header: dict[str, Any] = {"format": FORMAT.version}
     rows = []
@@ -135,18 +131,16 @@ def encode_groups(record: StepRollouts | SavedLedger) -> bytes:
     tokens = sum(len(row["tokens"]) for row in rows)
     compression = dict.fromkeys(_leaf_names(), "zstd")
     if tokens > _LARGE_TOKENS:
-        # Compressing these would save two fifths of the file, and take three times as long as all the rest.
+        # Compressing these would save two fifths of the file, and double the time.
         compression |= dict.fromkeys(["tokens.list.element", "logprobs.list.element", "text"], "none")
-    sink = io.BytesIO()
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with pq.ParquetWriter(sink, schema, compression=compression, **options) as writer:
-        # A little at a time, so that the writer's scratch arrays stay in the processor's cache.
+    with open_atomically(path) as file, pq.ParquetWriter(file, schema, compression=compression, **options) as writer:
+        # A little at a time, so that a large step is never held twice.
         at_once = max(1, len(rows) * _ROW_GROUP_TOKENS // max(1, tokens))
         for start in range(0, len(rows), at_once):
             part = rows[start : start + at_once]
             columns = [_column([row[column.name] for row in part], column) for column in SCHEMA]
             writer.write_table(pa.table(columns, schema))
-    return sink.getvalue()
 
 
 @functools.cache

@@ -32,9 +32,8 @@ from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.advantages import AdvantageEstimator
 from olmo_rl.objectives.policy import PolicyLossConfig
-from olmo_rl.store.files import write_atomically
 from olmo_rl.store.packed import Packed
-from olmo_rl.store.rollouts import StepRollouts, encode_groups
+from olmo_rl.store.rollouts import StepRollouts, write_groups
 from olmo_rl.train.policy_batch import plan_step
 from olmo_rl.train.policy_shares import ShareDealer
 from olmo_rl.types import Completion, Episode, Group, Prompt
@@ -99,7 +98,7 @@ def run_rank(rank: int, args: argparse.Namespace, model: ShardedModel, folder: s
 
 def measure_rank_zero(groups: tuple[Group, ...], folder: Path) -> dict[str, float]:
     rollouts = StepRollouts(1, groups, (), (), len(groups), (), 1.0, 0)
-    seconds, _ = cpu_seconds(lambda: write_atomically(folder / "rollouts", encode_groups(rollouts)))
+    seconds, _ = cpu_seconds(lambda: write_groups(folder / "rollouts", rollouts))
     table, sink = pq.read_table(folder / "rollouts"), io.BytesIO()
     peer_seconds, _ = cpu_seconds(lambda: pq.write_table(table, sink, compression="zstd", write_page_checksum=True))
     result = {

@@ -1,20 +1,17 @@
 """The real ledger, driver and engine pool over simulated engines: CPU time and memory a step. Prints JSON.
 
 Lengths are log-normal, half of the groups are filtered, and the staleness bound is 4. The engines only wait, and hand
-out completions made beforehand; there is no decoding or scoring. What rank 0 then does with a batch's tokens, which
-grows with their number, is timed apart.
+out completions made beforehand; there is no decoding or scoring. What then happens to a batch's tokens, which
+grows with their number, is timed by batches.py.
 """
 
 import argparse
 import asyncio
 import json
-import pickle
 import random
-import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Coroutine, Iterator, Sequence
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -27,10 +24,8 @@ from olmo_rl.rollout.coordinator import Coordinator, Rules
 from olmo_rl.rollout.cursor import PromptCursor
 from olmo_rl.rollout.group import Workers
 from olmo_rl.rollout.ledger import Ledger
-from olmo_rl.store.files import write_atomically
 from olmo_rl.store.packed import Packed
-from olmo_rl.store.rollouts import StepRollouts, encode_groups
-from olmo_rl.train.batch_metrics import batch_metrics
+from olmo_rl.store.rollouts import StepRollouts
 from olmo_rl.types import Completion, Episode, Prompt
 
 SAMPLES, BOUND, MAX_TOKENS, LENGTH_STEP = 16, 4, 16_384, 64
@@ -127,12 +122,6 @@ def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
         return runner.get_loop().run_until_complete(coroutine)
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
-    started = time.process_time()
-    work()
-    return round(time.process_time() - started, 3)
-
-
 def measure(replies: Replies, engines: int, groups: int, steps: int, repeats: int) -> dict[str, Any]:
     runs = [run(drive(replies, engines, groups, steps)) for _ in range(repeats)]
     seconds, rollouts = median(seconds for seconds, _ in runs), runs[-1][1]
@@ -142,18 +131,6 @@ def measure(replies: Replies, engines: int, groups: int, steps: int, repeats: in
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
-    def pickle_for_broadcast() -> None:
-        for group in rollouts.trained:  # One at a time, or pickle would notice that the completions repeat.
-            pickle.dumps(group)
-
-    with tempfile.TemporaryDirectory() as folder:
-        encoded: list[bytes] = []
-        tokens_apart = {
-            "pickle_seconds": cpu_seconds(pickle_for_broadcast),
-            "metrics_seconds": cpu_seconds(lambda: batch_metrics(rollouts)),
-            "encode_seconds": cpu_seconds(lambda: encoded.append(encode_groups(rollouts))),
-            "write_seconds": cpu_seconds(lambda: write_atomically(Path(folder, "step"), encoded[0])),
-        }
     return {
         "engines": engines,
         "episodes_a_step": groups * SAMPLES,
@@ -161,7 +138,6 @@ def measure(replies: Replies, engines: int, groups: int, steps: int, repeats: in
         "share_of_a_60_second_step": round(seconds / 60, 5),
         "megabytes_without_tokens": round(peak / 2**20, 1),
         "tokens_in_the_batch": sum(len(e.completion.tokens) for group in rollouts.trained for e in group.episodes),
-        "tokens_apart": tokens_apart,
     }
 
 
