@@ -19,13 +19,13 @@ from olmo_core.train.train_module import TransformerTrainModuleConfig
 from olmo_rl import RewardConfig, load_recipe, load_tokenizer, start_run
 from olmo_rl.cli.main import main as olmo_rl
 
-SUMS = [(a, b) for a in range(5) for b in range(5)]
+SUMS = [(a, b) for a in range(3) for b in range(3)]
 
 
 def pretrain(folder: Path, steps: int) -> None:
     """An ordinary OLMo-core script. It takes only the byte-level tokenizer from olmo-rl."""
     tokenizer = load_tokenizer("tiny")
-    text = "".join(f"{a} + {b} is {a + b}.{tokenizer.eos_token}" for a, b in SUMS * 20)
+    text = "".join(f"{a} + {b} is {a + b}.{tokenizer.eos_token}" for a, b in SUMS * 60)
     folder.mkdir(parents=True, exist_ok=True)
     np.array(tokenizer.encode(text), np.uint16).tofile(folder / "tokens.npy")
 
