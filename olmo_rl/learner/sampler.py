@@ -21,7 +21,13 @@ T = TypeVar("T")
 
 
 class Sampler:
-    """An embedded engine on each rank, with its own whole copy of the weights. Every rank makes the same calls."""
+    """An embedded engine on each rank, with its own whole copy of the weights. Every rank makes the same calls.
+
+    It follows the learner: after an `optim_step`, the next `sample` uses the new weights.
+
+        sampler = Sampler(learner, seed=0)
+        (completions,) = sampler.sample([prompt_tokens], samples=8, max_tokens=64)
+    """
 
     def __init__(self, learner: Learner, *, seed: int = 0, max_sequences: int = 256, cache_tokens: int | None = None):
         model = learner.model_config

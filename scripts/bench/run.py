@@ -12,6 +12,9 @@ memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
 sandbox     tests of programs a second, against starting a Python for each
 saving      how long a save holds up training when it is written in the background, against at once
+decoding    8 and 64 rows against this machine's limits, and beside a busy process
+weights     what one update to 8 engines makes the learner send, with the relay and without
+asynchrony  the real service at the 7B recipe's staleness on a simulated cluster, against synchronous training
 """
 
 import argparse
@@ -25,12 +28,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import psutil
 import workloads
-
-Result = dict[str, Any]
+from table import Result, asynchrony_lines, decoding_lines, line, spread, weights_lines
 
 ENVIRONMENT = {
     # Both sides get these: glibc otherwise returns each large tensor to the kernel, and pays to get it back.
@@ -47,6 +48,7 @@ PAIRS = {
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "saving"]
+ROWS += ["decoding", "weights", "asynchrony"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -71,18 +73,6 @@ def measure(script: str, *arguments: object) -> Result:
         result = json.loads(printed[printed.rindex("\n{") :]) | {"peak_gib": peak / 2**30}
     print("   ", json.dumps(result), file=sys.stderr, flush=True)
     return result
-
-
-def spread(values: list[float]) -> Result:
-    return {"median": median(values), "min": min(values), "max": max(values)}
-
-
-def line(
-    work: str, ratio: Result, goal: float, ours: str = "", peer: str = "", *, form: str = "{:.2f}×", also: bool = True
-) -> str:
-    middle, low, high = (form.format(ratio[key]) for key in ("median", "min", "max"))
-    verdict = "met" if ratio["median"] >= goal and also else "SHORT"
-    return f"| {work} | {middle} | {low} to {high} | {form.format(goal)} | {verdict} | {ours} | {peer} |"
 
 
 def engine_runs(args: argparse.Namespace) -> Iterator[tuple[Result, Result]]:
@@ -168,6 +158,15 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
         ]
     if row in ("batches", "sandbox", "saving"):
         return measure(f"{row}.py"), []
+    if row == "decoding":
+        result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
+        return result, decoding_lines(result)
+    if row == "weights":
+        result = measure("weights.py", "--model", args.model)
+        return result, weights_lines(result)
+    if row == "asynchrony":
+        result = measure("asynchrony.py", "--repeats", args.repeats)
+        return result, asynchrony_lines(result)
     if row == "ledger":
         result = measure("ledger.py")
         work, dropped = "Ledger, against strict admission order (a simulation)", result["dropped"]
