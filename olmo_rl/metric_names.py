@@ -87,6 +87,12 @@ STEPS_PER_SECOND_MEAN = "throughput/device/BPS (actual avg)"
 DATA_LOADING_SECONDS = "throughput/device/data loading (s)"
 DATA_LOADING_SHARE = "throughput/device/data loading (%)"
 
+# Episodes of several turns.
+TURNS = "episode/turns"
+TOOL_CALLS = "tools/calls"
+TOOL_ERROR_RATE = "tools/error_rate"
+TOOL_SECONDS = "tools/seconds"
+
 # Evaluation. FIGURE is a key of a set's summary, such as `pass_at_k`.
 EVAL_PREFIX = "eval/"
 EVAL_FIGURE = "eval/{FIGURE}"

@@ -1,16 +1,19 @@
 """From the messages that answer a reply to the tokens that the model's next turn reads."""
 
+import copy
+import json
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
+from olmo_rl.chat.plain_text import BREAK, PlainText
 from olmo_rl.chat.renderer import PromptRenderer
+from olmo_rl.chat.tool_formats import Schema, ToolFormat, choose_format
+from olmo_rl.errors import UsageError
 from olmo_rl.types import Message, Turn
 
-_BREAK = "7c1fOLMORLBREAK93ae"
-"""Marks a place where text is tokenized in two parts. Letters and digits pass unchanged through any template."""
-_CUT = " [...] "
+_PROBE = "ProbeText"
+_QUESTION, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}
 
 
 class ConversationRenderer:
@@ -21,58 +24,108 @@ class ConversationRenderer:
     reasoning: the context is then cut back to what both have in common.
     """
 
-    def __init__(self, renderer: PromptRenderer) -> None:
+    def __init__(self, renderer: PromptRenderer, tool_format: str = "auto", describe_tools: bool = True) -> None:
         self.renderer = renderer
-        self._tokenizer = tokenizer = renderer.tokenizer
-        # Tags such as `<tool_call>` are tokens too, though not marked special. Runs of spaces are only text.
-        markers = []
-        for token in tokenizer.added_tokens_decoder.values():
-            if len(token.content) > 1 and (token.special or token.content[0] in "<["):
-                markers.append(re.escape(token.content))
-        self._marker_start = re.compile(f"(?={'|'.join(markers) or '(?!)'})(.)", re.DOTALL)
+        self.plain = PlainText(renderer.tokenizer)
+        self.tool_format: ToolFormat = choose_format(tool_format, renderer.template)
+        self.tools: Sequence[Schema] = ()
+        self._describe_tools = describe_tools
+        self._probed: dict[str, bool] = {}
 
-    def as_plain_text(self, text: str) -> str:
-        """Makes the text read as it is spelled: "<|im_end|>" in it no longer becomes that token."""
-        return self._marker_start.sub(rf"\g<1>{_BREAK}", text)
+    def with_tools(self, tools: Sequence[Schema]) -> "ConversationRenderer":
+        """For the conversations of one group, whose tools may be its own."""
+        changed = copy.copy(self)
+        changed.tools = tools
+        return changed
 
-    def cut(self, text: str, limit: int) -> str:
-        """At most `limit` tokens of the text: its start and its end, where a result or an error is."""
-        # Tokenizing megabytes only to drop them would hold up every other episode.
-        characters = 32 * max(limit, 1)
-        if len(text) > 2 * characters:
-            text = text[:characters] + _CUT + text[-characters:]
-        shortened, kept = text, len(text)
-        while (count := len(self.tokens(self.as_plain_text(shortened)))) > limit and kept:
-            kept = min(kept - 1, kept * limit // count)
-            shortened = text[:kept]
-            if kept > 2 * len(_CUT):
-                shortened = text[: kept - kept // 2] + _CUT + text[-(kept // 2) :]
-        return shortened
-
-    def tokens(self, text: str) -> list[int]:
-        """For text that does not start a sequence."""
-        # After a special token, no tokenizer takes the text for a start, which SentencePiece would give a space.
-        anchor = self._tokenizer.eos_token or ""
-        ids: list[int] = []
-        for part in text.split(_BREAK):
-            ids += self._tokenizer.encode(anchor + part, add_special_tokens=False, verbose=False)[bool(anchor) :]
-        return ids
+    def prompt_tokens(self, messages: Sequence[Message], where: str) -> tuple[int, ...]:
+        return self.renderer.tokens(self._text(messages, (), where))
 
     def turn(
-        self, before: Sequence[Message], after: Sequence[Message], context: Sequence[int], sampled: int, **extra: Any
+        self,
+        prompt: Sequence[Message],
+        transcript: Sequence[Message],
+        added: Sequence[Message],
+        context: Sequence[int],
+        sampled: int,
     ) -> Turn:
-        """`context` ends with the `sampled` tokens of a reply. `after` is `before`, that reply, and its answers."""
-        reply = self._tokenizer.decode(
+        """`context` ends with the `sampled` tokens of a reply. `added` is that reply's message, and its answers."""
+        reply = self.renderer.tokenizer.decode(
             list(context[len(context) - sampled :]), skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
-        read = self.renderer.text(before, **extra) + reply
-        wanted = self.renderer.text(after, **extra)
+        read = self._text(prompt, transcript) + reply
+        wanted = self._text(prompt, [*transcript, *added])
         if wanted.startswith(read):
-            return Turn(sampled, tuple(self.tokens(wanted[len(read) :])))
+            return Turn(sampled, tuple(self.plain.tokens(wanted[len(read) :])))
 
-        start, has_break, rest = wanted.partition(_BREAK)
+        start, has_break, rest = wanted.partition(BREAK)
         ids = list(self.renderer.tokens(start))
         if has_break:
-            ids += self.tokens(rest)
+            ids += self.plain.tokens(rest)
         kept = len(os.path.commonprefix([list(context), ids]))
         return Turn(sampled, tuple(ids[kept:]), kept if kept < len(context) else None)
+
+    def _text(self, prompt: Sequence[Message], transcript: Sequence[Message], where: str = "A later turn") -> str:
+        """It ends where the model goes on."""
+        messages, extra = self._with_tool_descriptions(prompt)
+        later = self._for_template(transcript)
+        unfinished = ""
+        if later and later[-1]["role"] == "assistant":
+            unfinished = later.pop()["content"]
+        return self.renderer.text([*messages, *later], where, **extra) + unfinished
+
+    def _for_template(self, transcript: Sequence[Message]) -> list[dict[str, str]]:
+        """A reply stays the text that was sampled, calls included, so the template never respells a call."""
+        messages: list[dict[str, str]] = []
+        for message in transcript:
+            role, content, joint = message["role"], message["content"], ""
+            if role != "assistant":
+                content = self.plain.defuse(content)
+            if role == "tool" and self.tool_format.is_inline:
+                role, content = "assistant", f"<output>\n{content}\n</output>\n"
+            elif role == "tool":
+                role = next((each for each in self.tool_format.result_roles if self._shows_role(each)), "user")
+                if role == "user":
+                    content = f"<tool_response>\n{content}\n</tool_response>"
+            if role == "user":
+                joint = "\n"  # Some templates insist that the user and the assistant alternate.
+            if messages and messages[-1]["role"] == role and role in ("user", "assistant"):
+                messages[-1]["content"] += joint + content
+            else:
+                messages.append({"role": role, "content": content})
+        return messages
+
+    def _with_tool_descriptions(self, prompt: Sequence[Message]) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and the template's arguments. The template's own words come first, as the model knows them."""
+        first, *others = prompt
+        if not self.tools or not self._describe_tools:
+            return list(prompt), {}
+        has_system = first["role"] == "system"
+        if self.tool_format.is_native_to(self.renderer.template):
+            functions = [{"type": "function", "function": tool} for tool in self.tools]
+            probe = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": {}}}
+            if self._shows("tools", [_QUESTION], tools=[probe]):
+                return list(prompt), {"tools": functions}
+            # Olmo 3's first templates read them from the system message.
+            if self._shows("functions", [{"role": "system", "content": "", "functions": _PROBE}, _QUESTION]):
+                system = first if has_system else {"role": "system", "content": "You can call these functions."}
+                return [{**system, "functions": json.dumps(functions)}, *(others if has_system else prompt)], {}
+
+        instructions = self.tool_format.instructions(self.tools)
+        if has_system:
+            return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *others], {}
+        if self._shows("system", [{"role": "system", "content": _PROBE}, _QUESTION]):
+            return [{"role": "system", "content": instructions}, *prompt], {}
+        return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *others], {}
+
+    def _shows_role(self, role: str) -> bool:
+        return self._shows(f"role {role}", [_QUESTION, _REPLY, {"role": role, "content": _PROBE}])
+
+    def _shows(self, question: str, messages: list[Message], **extra: Any) -> bool:
+        """Whether the template writes the probe's text. Many drop what they do not know, with no error."""
+        if question not in self._probed:
+            try:
+                self._probed[question] = _PROBE in self.renderer.text(messages, **extra)
+            except UsageError:
+                self._probed[question] = False
+        return self._probed[question]

@@ -27,7 +27,7 @@ def demonstrations(chat: ConversationRenderer, messages: Sequence[Message], wher
             continue
         prompt_text = chat.renderer.text(messages[:index], where)
         prompt = list(chat.renderer.tokens(prompt_text))
-        tokens = prompt + chat.tokens(_reply_text(chat, messages[: index + 1], prompt_text, where))
+        tokens = prompt + chat.plain.tokens(_reply_text(chat, messages[: index + 1], prompt_text, where))
         replies = [(len(prompt), len(tokens))]
         if found and prompt[: len(found[-1].tokens)] == found[-1].tokens:
             replies = found.pop().replies + replies

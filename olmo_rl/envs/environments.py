@@ -1,16 +1,17 @@
-"""The environments of a run: loading them, checking rows against them, and opening a session for an episode."""
+"""A run's tools and environments: loading them, checking rows against them, and opening a session for an episode."""
 
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from olmo_rl.data.imports import load_object
 from olmo_rl.data.rows import Row
 from olmo_rl.envs.session import Session
 from olmo_rl.envs.settings import EnvSettings
-from olmo_rl.envs.user_code import Caller, CallFailed, SharedLoop, named_arguments
+from olmo_rl.envs.tools.toolbox import Toolbox
+from olmo_rl.envs.user_code import Caller, CallFailed, SharedLoop, load_users_object, named_arguments
 from olmo_rl.errors import RunError, UsageError, suggest
+from olmo_rl.rewards.settings import CodeSettings
 from olmo_rl.types import Prompt
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ MAX_FAILING_GROUPS = 8
 class Environments:
     """Making one imports the user's code, so what cannot load is found before any model is."""
 
-    def __init__(self, settings: EnvSettings) -> None:
+    def __init__(self, settings: EnvSettings, code: CodeSettings | None = None) -> None:
+        """`code` says how the `python` tool's programs are confined."""
+        self._toolbox = Toolbox(settings, code or CodeSettings())
         self.settings = settings
         self._classes = {name: _load_env_class(path) for name, path in settings.env_paths.items()}
         self._shared_loop = SharedLoop()
@@ -30,9 +33,12 @@ class Environments:
         self._failing_groups = 0
 
     def check_rows(self, rows: Iterable[Row]) -> None:
-        """Refuses a row that names an unknown environment, or lacks a column that its environment needs."""
+        """Refuses a row that names an unknown tool or environment, or lacks a column that its environment needs."""
+        if not self.settings.has_turns:
+            return
         checked = set()
-        for row in rows if self._classes else ():
+        for row in rows:
+            self._toolbox.for_row(row.columns, row.where)
             env_class = self._env_class(row.columns, row.where)
             if env_class is not None and (key := (env_class, *row.columns)) not in checked:
                 checked.add(key)
@@ -46,26 +52,32 @@ class Environments:
     def session(self, prompt: Prompt, seed: int) -> Session | None:
         """None for a prompt whose episodes are single replies."""
         env_class = self._env_class(prompt.columns, f"Row {prompt.id}")
-        if env_class is None:
+        tools = self._toolbox.for_row(prompt.columns, f"Row {prompt.id}")
+        if env_class is None and not tools:
             return None
-        return Session(env_class, prompt, seed, self.settings, self._new_caller())
+        return Session(env_class, tools, prompt, seed, self.settings, self._new_caller())
 
     def note_failures(self, prompt: Prompt, failures: list[CallFailed], episodes: int) -> None:
         """Tells a broken environment from an unlucky episode."""
         report = ""
         for failure in failures:
-            report = f"The environment failed on row {prompt.id} of {prompt.source}.\n{failure.details}"
+            report = (
+                f"An environment or a tool's service failed on row {prompt.id} of {prompt.source}.\n{failure.details}"
+            )
             if (kind := str(failure).partition(":")[0][:16]) not in self._reported:
                 self._reported.add(kind)
                 log.warning(f"{report}\nThe episode is left out. Further such failures are only counted.")
         self._failing_groups = self._failing_groups + 1 if len(failures) == episodes else 0
         if self._failing_groups >= MAX_FAILING_GROUPS:
-            raise RunError(f"An environment keeps failing, on {MAX_FAILING_GROUPS} prompts in a row. {report}")
+            raise RunError(
+                f"An environment or a tool's service keeps failing, on {MAX_FAILING_GROUPS} prompts in a row. {report}"
+            )
 
     async def start(self) -> None:
-        pass
+        await self._toolbox.start()
 
     async def close(self) -> None:
+        await self._toolbox.close()
         self._shared_loop.close()
 
     def _new_caller(self) -> Caller:
@@ -83,12 +95,7 @@ class Environments:
 
 
 def _load_env_class(path: str) -> type:
-    try:
-        env_class = load_object(path)
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"The environment {path} cannot be loaded: {type(error).__name__}: {error}") from None
+    env_class = load_users_object(path, "environment")
     if not isinstance(env_class, type):
         raise UsageError(f"data_loader.env must name a class, and {path} is none. Write a subclass of olmo_rl.Env.")
     if hasattr(env_class, "save") != hasattr(env_class, "restore"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import queue
 import threading
 import traceback
@@ -10,6 +11,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from olmo_rl.data.imports import load_object
+from olmo_rl.errors import UsageError
 from olmo_rl.processes.background import BackgroundLoop
 
 _ANSWER_SECONDS = 2.0
@@ -22,14 +25,35 @@ class CallFailed(Exception):
         super().__init__(message)
         self.details = details or message
 
-    @classmethod
-    def from_error(cls, error: BaseException) -> "CallFailed":
-        return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)).rstrip())
+    @staticmethod
+    def from_error(error: BaseException) -> "CallFailed":
+        kind = ServiceDown if _is_connection_error(error) else CallFailed
+        return kind(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)).rstrip())
+
+
+class ServiceDown(CallFailed):
+    """What the call needed could not be reached. That says nothing of the model, which must not learn from it."""
 
 
 class CallTimedOut(CallFailed):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"It did not return within {seconds:.3g} s.")
+
+
+def load_users_object(path: str, kind: str) -> Any:
+    try:
+        return load_object(path)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"The {kind} {path} cannot be loaded: {type(error).__name__}: {error}") from None
+
+
+def as_text(output: Any) -> str:
+    """What a tool returned, as the model reads it."""
+    if output is None:
+        return ""
+    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False, default=str)
 
 
 def named_arguments(function: Callable[..., Any], columns: Mapping[str, Any], **extras: Any) -> dict[str, Any]:
@@ -96,6 +120,15 @@ class Caller:
         if self._calls is not None:
             self._calls.put(None)
             self._calls = None
+
+
+def _is_connection_error(error: BaseException | None) -> bool:
+    """HTTP clients raise errors of their own, with the `ConnectionError` among their causes."""
+    for _ in range(16):
+        if error is None or isinstance(error, ConnectionError):
+            break
+        error = error.__cause__ or error.__context__
+    return isinstance(error, ConnectionError)
 
 
 def _serve(calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:

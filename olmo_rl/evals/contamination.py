@@ -54,8 +54,8 @@ def warn_of_overlap(train: PromptDataset, sets: Mapping[str, PromptDataset]) -> 
         leaked = sorted(problem for problem in found if problems[problem][0] == name)
         counts[name] = len(leaked)
         if leaked:
-            problem, twin = problems[leaked[0]][1], found[leaked[0]]
-            example = f"Both read {problem}." if problem == twin else f"For example, {problem} is in {twin}."
+            row_name, twin = problems[leaked[0]][1], found[leaked[0]]
+            example = f"Both read {row_name}." if row_name == twin else f"For example, {row_name} is in {twin}."
             log.warning(
                 f"{len(leaked)} of the {len(dataset)} problems of the evaluation set '{name}' are also in the training "
                 f"data, which inflates its scores. {example}"

@@ -33,6 +33,9 @@ TINY_MODELS: dict[str, dict[str, Any]] = {
     for model_type, family in FAMILIES.items()
     for name, fields in family.tiny_models.items()
 }
+# A random model would never spell out a tool call, so this one's last token is a whole call.
+TINY_MODELS["tiny-agent"] = TINY_MODELS["tiny-llama"]
+_LAST_TOKENS = {"tiny-agent": "<peek/>"}
 
 
 def tiny_folder(name: str) -> Path:
@@ -51,7 +54,7 @@ def random_model_folder(name: str, hf_config: Callable[[], Any]) -> Path:
 
     def fill(folder: Path) -> None:
         _write_model(hf_config(), folder)
-        _write_tokenizer(folder)
+        _write_tokenizer(folder, _LAST_TOKENS.get(name, _SPECIAL_TOKENS[-1]))
 
     return cached_folder(f"models-v{_VERSION}/{name}", fill)
 
@@ -75,7 +78,7 @@ def _write_model(hf_config: Any, folder: Path) -> None:
     hf_config.save_pretrained(folder)
 
 
-def _write_tokenizer(folder: Path) -> None:
+def _write_tokenizer(folder: Path, last_token: str) -> None:
     """Token i is byte i."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -87,7 +90,7 @@ def _write_tokenizer(folder: Path) -> None:
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.add_special_tokens([*_SPECIAL_TOKENS[:-1], last_token])
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=_CHAT_TEMPLATE
     ).save_pretrained(folder)

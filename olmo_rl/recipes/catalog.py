@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 RECIPES = {
     "tiny": ("laptop:tiny", "A small random model learns a toy task in seconds. No download."),
     "quickstart": ("laptop:quickstart", "SmolLM2-135M-Instruct learns to answer sums, in minutes on a laptop."),
+    "tiny-tools": ("tools:tiny_tools", "A small random model learns a task that needs a tool. No download."),
+    "calculator": ("tools:calculator", "SmolLM2-135M-Instruct learns to multiply with a calculator, on a laptop."),
     "reward-model": ("reward_model:reward_model", "SmolLM2-135M-Instruct learns to score replies from ranked pairs."),
     "one-gpu": ("cluster:one_gpu", "Qwen3-0.6B on GSM8K. The learner and vLLM share one GPU."),
     "qwen3-4b-dapo-math": ("cluster:qwen3_4b_dapo_math", "Qwen3-4B on DAPO math: 4 learners and 4 vLLM engines."),
+    "qwen3-4b-python-math": ("tools:qwen3_4b_python_math", "Qwen3-4B-Instruct on DAPO math, with the python tool."),
     "olmo3-7b-math": ("cluster:olmo3_7b_math", "OLMo 3 7B on DAPO math, on 4 nodes: 8 learners and 24 engines."),
     "olmo3-7b-think": ("olmo3:think", "Olmo 3 7B Think: math, code, instructions and chat. 4 nodes and a judge."),
     "olmo3-7b-instruct": ("olmo3:instruct", "Olmo 3 7B Instruct: the same four, briefly. 8 nodes and a judge."),

@@ -126,7 +126,7 @@ class RolloutConfig(EnvSettings, Config):
         self.validate()
         self.engine.check_installed()
         self.rewards.check_dataset(dataset)
-        Environments(self).check_rows(dataset.rows())
+        Environments(self, self.rewards.code).check_rows(dataset.rows())
         trial = self.cursor(dataset)
         trial.next()
         if trial.failure is not None:
@@ -160,4 +160,7 @@ class RolloutConfig(EnvSettings, Config):
             settings[f"data_loader.{name}"] = getattr(self, name)
         # By name alone, so that the file may move or be mended.
         settings["data_loader.env"] = ", ".join(path.rpartition(":")[2] for path in self.env_paths.values())
+        settings["data_loader.tools"] = ", ".join(
+            [*sorted(self.tool_paths), *["an MCP server"] * len(self.mcp_servers)]
+        )
         return settings

@@ -11,13 +11,13 @@ import numpy as np
 from olmo_rl.chat.conversation import ConversationRenderer
 from olmo_rl.engines.protocol import Engine, Request, Sampling
 from olmo_rl.envs.environments import Environments
-from olmo_rl.envs.session import Session
+from olmo_rl.envs.session import Opening, Session
 from olmo_rl.envs.user_code import CallFailed
 from olmo_rl.errors import RunError
 from olmo_rl.rollout.recorder import EpisodeRecorder
 from olmo_rl.rollout.seeds import environment_seed, turn_seed
 from olmo_rl.rollout.stopwatch import Stopwatch
-from olmo_rl.types import ENV_REWARD, NO_VERDICT, NON_FINITE_LOGPROB, Completion, Episode, Message, Prompt
+from olmo_rl.types import ENV_REWARD, NO_VERDICT, NON_FINITE_LOGPROB, Completion, Episode, Prompt
 
 T = TypeVar("T")
 _NO_VERIFIER = ("passthrough",)
@@ -74,7 +74,7 @@ class GroupRollout:
         self._recorders = [EpisodeRecorder(seed, start) for seed, start in zip(seeds, starts, strict=True)]
         self._requests: dict[str, list[EpisodeRecorder]] = {}  # Those that the engine has, by id.
         self._failures: list[CallFailed] = []
-        self._is_opened = has_begun(saved)
+        self._chat = workers.chat
 
     @property
     def needs_tokens(self) -> bool:
@@ -90,7 +90,7 @@ class GroupRollout:
         if sessions:
             await self._play_all(sessions)
         else:
-            await self._draw_first_turns(self._sampling.max_tokens)
+            await self._draw_first_turns(self._turn_limit(self._sampling.max_tokens))
         with self._workers.scoring.timing():
             episodes = await self._score()
         self._workers.results += 1
@@ -109,15 +109,14 @@ class GroupRollout:
     async def _play_all(self, sessions: dict[EpisodeRecorder, Session]) -> None:
         try:
             openings = await _all_or_none(self._open(recorder, session) for recorder, session in sessions.items())
-            if not self._is_opened:
-                self._take_opening([opening for opening in openings if opening is not None])
+            self._take_opening([opening for opening in openings if opening is not None])
             await self._draw_first_turns(self._turn_limit(self._budget()))
             await _all_or_none(self._play(recorder, session) for recorder, session in sessions.items())
         finally:
             await asyncio.gather(*(session.close() for session in sessions.values()))
         self._workers.environments.note_failures(self.prompt, self._failures, len(self._recorders))
 
-    async def _open(self, recorder: EpisodeRecorder, session: Session) -> list[Message] | None:
+    async def _open(self, recorder: EpisodeRecorder, session: Session) -> Opening | None:
         try:
             opening = await session.open()
             if recorder.turns:
@@ -127,24 +126,29 @@ class GroupRollout:
             return None
         return opening
 
-    def _take_opening(self, openings: list[list[Message]]) -> None:
+    def _take_opening(self, openings: list[Opening]) -> None:
+        """Learns the group's tools, and completes its prompt, unless an earlier run has already sampled from that."""
         if not openings:
             return
-        if any(opening != openings[0] for opening in openings):
+        opening = openings[0]
+        self._chat = self._chat.with_tools(opening.tools)
+        stop_strings = (*self._sampling.stop_strings, *self._chat.tool_format.stop_strings(opening.tools))
+        self._sampling = dataclasses.replace(self._sampling, stop_strings=stop_strings)
+        if has_begun(self.episodes()):
+            return
+        if any(other != opening for other in openings):
             raise RunError(
-                f"The environment's reset gave the samples of row {self.prompt.id} different messages, so their "
-                "rewards cannot be compared. Give reset a parameter `seed`, and draw from random.Random(seed)."
+                f"The environment's reset gave the samples of row {self.prompt.id} different messages or tools, so "
+                "their rewards cannot be compared. Give reset a parameter `seed`, and draw from random.Random(seed)."
             )
-        renderer = self._workers.chat.renderer
-        messages = (*self.prompt.messages, *openings[0])
-        tokens = renderer.tokens(renderer.text(messages, f"Row {self.prompt.id}"))
+        messages = (*self.prompt.messages, *opening.messages)
+        tokens = self._chat.prompt_tokens(messages, f"Row {self.prompt.id}")
         if len(tokens) >= self._workers.max_length:
             raise RunError(
-                f"With the environment's messages, the prompt of row {self.prompt.id} has {len(tokens):,} tokens, "
+                f"With its tools and opening messages, the prompt of row {self.prompt.id} has {len(tokens):,} tokens, "
                 "which leaves no room for a reply. Raise dataset.max_prompt_tokens."
             )
         self.prompt = dataclasses.replace(self.prompt, messages=messages, tokens=tokens)
-        self._is_opened = True
 
     async def _draw_first_turns(self, limit: int) -> None:
         starting = [recorder for recorder in self._recorders if recorder.needs_tokens and not recorder.turns]
@@ -159,12 +163,14 @@ class GroupRollout:
                 limit = self._turn_limit(recorder.tokens_left(len(context), self.prompt, budget))
                 request_id = f"{self.name} sample {self._recorders.index(recorder)} turn {len(recorder.turns)}"
                 await self._draw(request_id, context, [recorder], limit)
+            text = self._text(recorder.reply.tokens)
+            calls = self._chat.tool_format.parse(text, self._chat.tools) if self._chat.tools else []
             try:
-                response = await session.respond(self._text(recorder.reply.tokens))
+                response = await session.respond(text, calls, recorder.transcript)
             except CallFailed as failure:
                 self._fail(recorder, failure)
             else:
-                recorder.add_response(response, self.prompt, workers.chat, workers.environments.settings, budget)
+                recorder.add_response(response, self.prompt, self._chat, workers.environments.settings, budget)
             workers.results += 1
         await session.close()  # Not only with the group: an environment may hold something scarce.
 

@@ -69,36 +69,33 @@ class EpisodeRecorder:
         """Closes the turn under way. The episode goes on if there is an answer, and room for another turn."""
         if response.reward is not None:
             self._env_reward = (self._env_reward or 0.0) + float(response.reward)
-        if not response.answers or len(self.turns) + 1 >= settings.max_turns:
-            self._end(response.reply)
-            return
-
         sampled = len(self.reply.tokens)
         context = [*self.context(prompt), *self.reply.tokens]
         room = self.tokens_left(len(context) - sampled, prompt, budget) - sampled
         # At most half of the room goes to the answers, so that the model can still reply to them.
-        limit = max(1, min(settings.max_output_tokens, room // (2 * len(response.answers))))
-        answers = [{**answer, "content": chat.cut(answer["content"], limit)} for answer in response.answers]
-        before = [*prompt.messages, *_for_template(self.transcript, chat)]
-        after = [*before, *_for_template([response.reply, *answers], chat)]
-        turn = chat.turn(before, after, context, sampled)
+        limit = max(1, min(settings.max_output_tokens, room // (2 * max(1, len(response.answers)))))
+        answers = [{**answer, "content": chat.plain.cut(answer["content"], limit)} for answer in response.answers]
+        messages = [response.reply, *answers]
+        if response.is_done or not answers or len(self.turns) + 1 >= settings.max_turns:
+            self._end(messages)
+            return
 
+        turn = chat.turn(prompt.messages, self.transcript, messages, context, sampled)
         next_length = (len(context) if turn.kept is None else turn.kept) + len(turn.added)
         if room < 1 or self.tokens_left(next_length, prompt, budget) < 1:
             self.reply = dataclasses.replace(self.reply, finish="length")
-            self._end(response.reply)
+            self._end(messages)
             return
         self._earlier = dataclasses.replace(_joined(self._earlier, self.reply), finish=None)
         self.reply = _NO_TOKENS
         self.turns.append(turn)
-        self.transcript += [response.reply, *answers]
+        self.transcript += messages
         self.env_state = response.state
 
     def fail(self, reply_text: str, cause: str) -> None:
         """The environment failed, so the episode ends with no reward."""
         self.reply = dataclasses.replace(self.reply, finish=self.reply.finish or "stop")
-        self._end({"role": "assistant", "content": reply_text})
-        self.transcript.append({"role": ENV_FAULT, "content": cause})
+        self._end([{"role": "assistant", "content": reply_text}, {"role": ENV_FAULT, "content": cause}])
 
     def episode(self) -> Episode:
         """All that is known so far, but for a score."""
@@ -114,9 +111,9 @@ class EpisodeRecorder:
             env_state=self.env_state,
         )
 
-    def _end(self, reply: Message) -> None:
+    def _end(self, messages: Sequence[Message]) -> None:
         self.turns.append(Turn(len(self.reply.tokens)))
-        self.transcript.append(reply)
+        self.transcript += messages
         self._earlier, self.reply = _joined(self._earlier, self.reply), _NO_TOKENS
         self.env_state = None
         self.is_over = True
@@ -146,13 +143,3 @@ def _joined(first: Completion, second: Completion) -> Completion:
     tokens, logprobs = (*first.tokens, *second.tokens), (*first.logprobs, *second.logprobs)
     routes = (*first.routes_of_all_tokens(), *second.routes) if second.routes else first.routes
     return packed(Completion(tokens, logprobs, (*first.versions, *second.versions), second.finish, routes))
-
-
-def _for_template(transcript: Sequence[Message], chat: ConversationRenderer) -> list[Message]:
-    messages: list[Message] = []
-    for message in transcript:
-        content = message["content"]
-        if message["role"] != "assistant":
-            content = chat.as_plain_text(content)
-        messages.append({"role": message["role"], "content": content})
-    return messages

@@ -78,7 +78,7 @@ class RolloutService:
 
         max_length = max_length or dataset.max_prompt_tokens + config.max_tokens
         self.engines, self._scorer, self._environments = self._build_workers(model, max_length, learners)
-        chat = ConversationRenderer(dataset.renderer)
+        chat = ConversationRenderer(dataset.renderer, config.tool_format, config.describe_tools)
         self._workers = Workers(self.engines, self._scorer, self._environments, chat, max_length)
         ledger = Ledger(config.cursor(dataset), config.prompts_per_step, config.max_staleness, steps)
         self.coordinator = Coordinator(ledger, dataset, self._workers, self._rules(compare_parts))
@@ -161,7 +161,7 @@ class RolloutService:
         engines = self.config.engine.build(model.engine_config(), folder, max_length=max_length, learners=learners)
         dataset = self._dataset
         scorer = self.config.rewards.build(self.config.max_tokens, tokenizer=dataset.tokenizer, names=dataset.verifiers)
-        return engines, scorer, Environments(self.config)
+        return engines, scorer, Environments(self.config, self.config.rewards.code)
 
     def _build_loop(self) -> BackgroundLoop:
         return BackgroundLoop("rollouts", self.config.idle_seconds)

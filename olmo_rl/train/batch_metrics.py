@@ -6,7 +6,7 @@ from statistics import fmean
 
 from olmo_rl import metric_names
 from olmo_rl.store.rollouts import StepRollouts
-from olmo_rl.types import NON_FINITE_LOGPROB, Group
+from olmo_rl.types import NON_FINITE_LOGPROB, Episode, Group
 
 
 def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
@@ -18,7 +18,9 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
     versions = [episode.completion.versions for episode in batch if episode.completion.versions] or [(0,)]
     staleness = [rollouts.step - 1 - spanned[0] for spanned in versions]
     faults = Counter(episode.fault for episode in episodes)
-    return _reward_metrics(groups) | {
+    return {
+        **_reward_metrics(groups),
+        **_turn_metrics(episodes),
         metric_names.LENGTH_MEAN: fmean(lengths),
         metric_names.LENGTH_MIN: min(lengths),
         metric_names.LENGTH_MAX: max(lengths),
@@ -37,6 +39,18 @@ def batch_metrics(rollouts: StepRollouts) -> dict[str, float]:
         metric_names.VERIFIER_CRASHES: faults["crash"],
         metric_names.VERIFIER_ERRORS: faults["error"],
         metric_names.EPOCH: max(group.epoch for group in rollouts.trained),
+    }
+
+
+def _turn_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not any(episode.turns for episode in episodes):
+        return {}
+    results = [message for episode in episodes for message in episode.transcript if message["role"] == "tool"]
+    return {
+        metric_names.TURNS: fmean(len(episode.turns) or 1 for episode in episodes),
+        metric_names.TOOL_CALLS: len(results) / len(episodes),
+        metric_names.TOOL_ERROR_RATE: sum(result.get("error", False) for result in results) / max(1, len(results)),
+        metric_names.TOOL_SECONDS: sum(result.get("seconds", 0.0) for result in results) / len(episodes),
     }
 
 

@@ -56,7 +56,7 @@ def truncation(rows: Rows, setup: Setup) -> str | None:
         return None
     return (
         f"{1 - stopped:.0%} of the completions of the last {WINDOW} steps were cut off at {setup.max_tokens} tokens. "
-        "Raise --max-tokens (in a new --save-folder), or check that the chat template lets the model end its turn."
+        "Raise --max-tokens, or check that the chat template lets the model end its turn."
     )
 
 
@@ -257,6 +257,8 @@ class DiagnosticsCallback(Callback):
         loader = self.trainer.data_loader
         if isinstance(loader, RolloutDataLoader) and loader.service is not None:
             self._checks = list(CHECKS)
+            if loader.config.max_turn_tokens is not None:
+                self._checks.remove(truncation)  # A reply that is cut there is answered like any other.
             self._rows += read_metrics(RunFolder(self.trainer.save_folder).metrics)
             self._setup = Setup(
                 max_tokens=loader.config.max_tokens,

@@ -45,7 +45,7 @@ class EvalCallback(Callback):
         self._plans: dict[str, EvalPlan] = {}
         for prompts in self.sets.values():
             loader.config.rewards.check_dataset(prompts)
-            Environments(loader.config).check_rows(prompts.rows())
+            Environments(loader.config, loader.config.rewards.code).check_rows(prompts.rows())
             max_tokens = self.config.max_tokens or loader.config.max_tokens
             loader.max_length = max(loader.max_length, prompts.max_prompt_tokens + max_tokens)
 

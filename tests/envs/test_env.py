@@ -86,12 +86,17 @@ def test_a_group_must_face_one_task():
         ({"env": f"{MINE}:HalfSaved"}, "only one of save and restore"),
         ({"env": f"{MINE}:TwoTurns"}, r"rows.csv.*TwoTurns.__init__.*'answer'"),
         ({"env": {"guess": f"{MINE}:Scripted"}}, "rows.csv.*has no 'gess'. Did you mean 'guess'"),
-        ({"max_turn_tokens": 5}, "needs data_loader.env"),
+        ({"tools": ["calc"]}, "takes 'python', file.py:name or module:name"),
+        ({"tools": ["python"], "max_turns": 1}, "no tool would ever run"),
+        ({"tools": ["tests.envs.my_tools:add", "tests.envs.my_tools:add"]}, "have one name"),
+        ({"tools": ["tests.envs.my_tools:positional"]}, "'numbers' cannot be passed by name"),
+        ({"tools": ["tests.envs.my_tools:untypable"]}, "signature that JSON cannot express"),
+        ({"tools": ["tests.envs.my_tools:add"]}, "rows.csv.*has no 'ad'. Did you mean 'add'"),
         ({"max_turns": 0}, "at least 1"),
     ],
 )
 def test_mistakes_are_refused_before_any_model_loads(tmp_path, settings, message):
-    (tmp_path / "rows.csv").write_text("question,ground_truth,env\nWhat?,1,gess\n")
+    (tmp_path / "rows.csv").write_text("question,ground_truth,env,tools\nWhat?,1,gess,ad\n")
     dataset = PromptDatasetConfig([str(tmp_path / "rows.csv")]).build(load_tokenizer("tiny"))
     with pytest.raises(UsageError, match=message):
         RolloutConfig(**settings).check(dataset)

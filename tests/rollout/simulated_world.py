@@ -194,7 +194,7 @@ class SlowEnvironments(Environments):
 class Renderer:
     """A character is a token. The forgetful one shows only the first letter of earlier replies."""
 
-    stop_strings = ()
+    stop_strings, template = (), ""
 
     def __init__(self, is_forgetful):
         self.is_forgetful = is_forgetful

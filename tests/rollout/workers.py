@@ -9,5 +9,7 @@ from olmo_rl.rollout.group import Workers
 
 
 def make_workers(engine, scorer, tokenizer=None, template=None, max_length=10_000, **settings):
-    chat = ConversationRenderer(PromptRenderer(tokenizer or load_tokenizer("tiny"), template))
-    return Workers(engine, scorer, Environments(EnvSettings(**settings)), chat, max_length)
+    settings = EnvSettings(**settings)
+    renderer = PromptRenderer(tokenizer or load_tokenizer("tiny"), template)
+    chat = ConversationRenderer(renderer, settings.tool_format, settings.describe_tools)
+    return Workers(engine, scorer, Environments(settings), chat, max_length)

@@ -2,10 +2,13 @@
 
 import functools
 
+import pytest
+
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.rollouts import SavedLedger, StepRollouts, read_groups
 from olmo_rl.store.witness import read_witness_record
-from tests.jobs import Job, assert_whole, same_weights, train_tiny
+from tests.engines import vllm_on_cpu
+from tests.jobs import Job, assert_whole, metric, same_weights, train_tiny
 from tests.run.test_resume import count_tokens_at_close, stored_groups
 
 FLAGS = ["--steps=3", "--max-tokens=80", "--data_loader.max_turn_tokens=12", "--data_loader.samples_per_prompt=4"]
@@ -44,3 +47,35 @@ def test_it_resumes_between_turns_audits_clean_and_replays_to_the_same_bits(tmp_
 
     Job(tmp_path / "replay", "replay", folder.path).succeed()
     assert same_weights(folder.path, tmp_path / "replay")
+
+
+TOOL_FLAGS = ["--model=tiny-agent", "--steps=2", "--max-tokens=160", "--data_loader.max_turn_tokens=40"]
+TOOL_FLAGS += ["--data_loader.tools=[tests/envs/my_tools.py:peek]", "--data_loader.tool_format=tags"]
+TOOL_FLAGS += ["--data_loader.describe_tools=false"]
+
+
+@pytest.mark.full
+def test_killed_tools_cost_a_sharded_lora_run_nothing_but_their_calls(tmp_path):
+    flags = ["--lora-rank=4", "--train_module.dp_config.name=fsdp", "--data_loader.samples_per_prompt=16"]
+    train_tiny(tmp_path / "run", *TOOL_FLAGS, *flags, ranks=2).succeed()
+    assert_whole(tmp_path / "run", 2)
+    episodes = [episode for group in stored_groups(RunFolder(tmp_path / "run")).values() for episode in group.episodes]
+    results = {message["content"] for each in episodes for message in each.transcript if message["role"] == "tool"}
+    assert results == {"12345678", "Error: The tool crashed."}
+    assert max(metric(tmp_path / "run", "tools/error_rate")) > 0
+
+
+@pytest.mark.full
+def test_tools_work_on_vllm(tmp_path):
+    flags = [flag.replace("--engine", "--data_loader.engine") for flag in vllm_on_cpu.OVERRIDES]
+    train_tiny(tmp_path / "run", *TOOL_FLAGS, *flags, environment=vllm_on_cpu.ENVIRONMENT).succeed(300)
+    assert_whole(tmp_path / "run", 2)
+    assert max(metric(tmp_path / "run", "episode/turns")) > 1
+
+
+@pytest.mark.full
+def test_tiny_tools_learns_what_only_its_tool_can_tell(tmp_path):
+    Job(tmp_path / "run", "train", "tiny-tools").succeed(300)
+    scores = metric(tmp_path / "run", "scores")
+    # Looking earns 0.5. More takes a reply that follows the note.
+    assert sum(scores[:5]) / 5 < 0.1 and sum(scores[-5:]) / 5 > 0.75, scores

@@ -94,10 +94,15 @@ class Rows:
 
     def branch(self, row: int, source: int, length: int) -> None:
         """Starts a row that has no cache from the first `length` cached tokens of another."""
-        pages = self.table[source, : pages_for(length)]
+        self.start_from(row, self.table[source], length)
+        self.stale[row] = self.stale[source]
+
+    def start_from(self, row: int, pages: np.ndarray, length: int) -> None:
+        """The same from pages that the current weights computed."""
+        pages = pages[: pages_for(length)]
         self.cache.share(pages)
         self.table[row, : len(pages)] = pages
-        self.cached[row], self.stale[row] = length, self.stale[source]
+        self.cached[row], self.stale[row] = length, False
 
     def longest_match(self, row: int, others: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
         """Which of `others` begins most like the row within its first `lengths` tokens, and for how many tokens."""

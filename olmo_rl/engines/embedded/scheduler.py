@@ -1,6 +1,7 @@
 """Continuous batching: which samples run in the next forward pass, and what becomes of them. One thread uses it.
 
-Nothing outlives the requests that it served, so an idle scheduler always behaves like a new one.
+Nothing outlives the requests that it served, but for the turns of a session. So to any other request an idle scheduler
+behaves like a new one.
 """
 
 import numpy as np
@@ -10,6 +11,7 @@ from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.engines.embedded.cache import PagedCache, pages_for
 from olmo_rl.engines.embedded.decoder import CompiledDecoder
 from olmo_rl.engines.embedded.model import Model
+from olmo_rl.engines.embedded.parked import ParkedTurns
 from olmo_rl.engines.embedded.rows import Job, Rows
 from olmo_rl.engines.embedded.sampler import draw, uniforms
 from olmo_rl.engines.embedded.stops import StopStrings
@@ -26,6 +28,7 @@ class Scheduler:
         self.model, self.cache, self.stops = model, cache, stops
         self._decoder = CompiledDecoder.if_it_suits(model, cache)
         self.rows = Rows(max_sequences, cache)
+        self.parked = ParkedTurns(cache)
         self.jobs: list[Job] = []
         """The unfinished jobs: urgent ones first, then by arrival."""
         self.version: int | None = None
@@ -52,10 +55,11 @@ class Scheduler:
         """None stands for the middle of an update, when no step may run."""
         self.version = version
         self.rows.stale[:] = self.rows.cached > 0
+        self.parked.drop_all()
 
     def take_cache_use(self) -> CacheUse:
         use = CacheUse(1 - self._fewest_free_pages / len(self.cache.users), self._preemptions)
-        self._fewest_free_pages, self._preemptions = self.cache.free_pages, 0
+        self._fewest_free_pages, self._preemptions = self._available_pages, 0
         return use
 
     def step(self) -> None:
@@ -65,12 +69,14 @@ class Scheduler:
         self._admit()
         running, counts = self._plan()
         while rows.pages_needed(running, counts) > self.cache.free_pages:
+            if self.parked.drop_oldest():
+                continue
             self._suspend_last()
             self._preemptions += 1
             running, counts = self._plan()
         starts = rows.cached[running]
         rows.extend(running, counts)
-        self._fewest_free_pages = min(self._fewest_free_pages, self.cache.free_pages)
+        self._fewest_free_pages = min(self._fewest_free_pages, self._available_pages)
         caught_up = rows.cached[running] == rows.length[running]
         logits = self._forward(running, starts, counts, caught_up)
         if not caught_up.any():
@@ -102,6 +108,11 @@ class Scheduler:
         last_tokens = torch.from_numpy(counts.cumsum()[wanted] - 1).to(device)
         return self.model.logits(inputs, attention, last_tokens)
 
+    @property
+    def _available_pages(self) -> int:
+        """Parked turns give way to any sample that needs their pages."""
+        return self.cache.free_pages + self.parked.spare_pages
+
     def _admit(self) -> None:
         """Gives rows to waiting jobs, in order. A group enters together, as far as it can, to share its prefill."""
         rows = self.rows
@@ -124,7 +135,7 @@ class Scheduler:
         promised = rows.pages_needed(leaders, rows.length[leaders] - rows.cached[leaders])
         # A spare page for each sample keeps the newcomer from being suspended again at once.
         own = sum(pages_for(len(job.completions[index].tokens)) + 1 for index in indices)
-        return promised + len(rows.order) + pages_for(len(job.request.prompt)) + own <= self.cache.free_pages
+        return promised + len(rows.order) + pages_for(len(job.request.prompt)) + own <= self._available_pages
 
     def _suspend_last(self) -> None:
         """Makes room. The sample keeps its tokens, and its cache is computed again when it returns."""
@@ -148,10 +159,14 @@ class Scheduler:
             if not rows.cached[row]:
                 fresh = ~rows.stale[leaders]
                 source, shared = rows.longest_match(row, leaders[fresh], rows.cached[leaders[fresh]])
+                session = rows.samples[row][0].request.session
+                pages, parked = self.parked.longest_match(session, rows.tokens[row, : rows.length[row] - 1])
                 coming = leaders[fresh & prefilling & (counts > 0)]
-                if rows.longest_match(row, coming, rows.length[coming])[1] >= shared + WORTH_WAITING:
+                if rows.longest_match(row, coming, rows.length[coming])[1] >= max(shared, parked) + WORTH_WAITING:
                     continue
-                if shared:
+                if parked > shared:
+                    rows.start_from(row, pages, parked)
+                elif shared:
                     rows.branch(row, source, shared)
             counts[index] = min(rows.length[row] - rows.cached[row], budget)
             budget -= counts[index]
@@ -169,7 +184,14 @@ class Scheduler:
             stopped[index] = self.stops.found(strings, rows.tokens[row, rows.prompt_length[row] : rows.length[row]])
         for index in np.flatnonzero(stopped | (rows.length[drawing] == rows.limit[drawing])):
             rows.save(drawing[index], "stop" if stopped[index] else "length")
+            self._park(drawing[index])
             self._return_if_finished(rows.remove(drawing[index])[0])
+
+    def _park(self, row: int) -> None:
+        rows = self.rows
+        session, cached = rows.samples[row][0].request.session, rows.cached[row]
+        if session is not None and cached and not rows.stale[row]:
+            self.parked.park(session, rows.tokens[row, :cached], rows.table[row, : pages_for(cached)])
 
     def _return_if_finished(self, job: Job) -> None:
         if all(completion.finish for completion in job.completions):
