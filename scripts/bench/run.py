@@ -11,6 +11,7 @@ cores       engine and learner taking turns on all cores, against overlapping on
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
 sandbox     tests of programs a second, against starting a Python for each
+turns       episodes a second with four turns and slow tools, against advancing the batch turn by turn
 saving      how long a save holds up training when it is written in the background, against at once
 decoding    8 and 64 rows against this machine's limits, and beside a busy process
 weights     what one update to 8 engines makes the learner send, with the relay and without
@@ -47,7 +48,7 @@ PAIRS = {
     "target": ("Time to the target accuracy, against TRL", 2.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
-ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "saving"]
+ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
 ROWS += ["decoding", "weights", "asynchrony"]
 
 
@@ -156,7 +157,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row in ("batches", "sandbox", "saving"):
+    if row in ("batches", "sandbox", "turns", "saving"):
         return measure(f"{row}.py"), []
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
