@@ -1,14 +1,19 @@
 import asyncio
 import importlib.metadata
+import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from olmo_rl.distributed.driver import check_driver
 from olmo_rl.engines import layout
 from olmo_rl.engines.config import EngineConfig
+from olmo_rl.engines.remote import host
 from olmo_rl.errors import UsageError
+from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import load_hf_config, model_folder
 from olmo_rl.processes.child import Exit
 from tests.engines.waiting import until
@@ -24,6 +29,8 @@ from tests.engines.waiting import until
         ({"gpu_memory": 90}, "is a share"),
         ({"tensor_parallel": 2}, "engine.kind=vllm"),
         ({"vllm_args": {"logprobs_mode": "raw_logprobs"}}, "Remove 'logprobs_mode'"),
+        ({"relay": True}, "processes of their own"),
+        ({"relay": True, "kind": "vllm", "tensor_parallel": 2}, "no tensor parallelism"),
         ({"ray_address": "auto"}, "host:port"),
     ],
 )
@@ -154,3 +161,11 @@ def test_without_a_learner_engines_take_every_gpu_and_weights_come_over_gloo(mon
     asyncio.run(start_briefly())
     assert sorted(given) == ["0,1", "2,3", "4,5", "6,7"]
     assert (specs[0].transport, specs[0].gpu_memory) == ("gloo", 0.9)
+
+
+def test_the_float32_head_reaches_the_folder_that_vllm_reads(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for wanted in (True, False):
+        hf_config = pickle.loads(pickle.dumps(ModelConfig("tiny", float32_head=wanted).engine_config()))
+        folder = host._model_folder(SimpleNamespace(hf_config=hf_config, tokenizer_files={}))
+        assert (getattr(AutoConfig.from_pretrained(folder), "head_dtype", None) == "float32") is wanted

@@ -91,7 +91,16 @@ ARCHITECTURES = {
     "llama": ("tiny-llama", {}),
     "llama3-tied": ("tiny-llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-biases": ("tiny-llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama-wide-heads": ("tiny-llama", {"head_dim": 64, "num_attention_heads": 8, "intermediate_size": 100}),
+    "llama-wide-heads": (
+        "tiny-llama",
+        {
+            "hidden_size": 192,
+            "head_dim": 64,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "intermediate_size": 100,
+        },
+    ),
     "qwen2": ("tiny-qwen2", {}),
     "qwen3-untied-yarn": ("tiny-qwen3", {"rope_parameters": YARN, "tie_word_embeddings": False}),
     "olmo2": ("tiny-olmo2", {}),
@@ -381,7 +390,7 @@ async def test_weights_that_are_not_finite_give_nan_logprobs_and_valid_tokens():
 @asynchronous
 async def test_what_cannot_run_is_refused_by_name(policy):
     dynamic = variant("tiny-llama", rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0})
-    with pytest.raises(UsageError, match="'dynamic' is not supported"):
+    with pytest.raises(UsageError, match="'dynamic'.*Supported: default"):
         await TorchEngine(dynamic, model_folder(MODEL)).start()
     with pytest.raises(UsageError, match="max_sequences is 0"):
         TorchEngine(dynamic, model_folder(MODEL), max_sequences=0)

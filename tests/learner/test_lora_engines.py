@@ -62,3 +62,29 @@ async def test_an_unmerged_adapter_gives_the_learners_logprobs_and_a_merged_upda
                 assert completion.logprobs == pytest.approx(logprobs[len(PROMPT) - 1 :].tolist(), abs=1e-4)
     finally:
         await engine.close()
+
+
+@asynchronous
+async def test_in_bfloat16_an_engine_keeps_an_adapter_that_merging_would_round_away(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    learner = make_learner("tiny", LoraConfig(4))
+    with torch.no_grad():
+        for name, parameter in learner.policy.parameters.items():
+            if name.endswith("lora_b"):
+                parameter.fill_(1e-6)
+    pool = EngineConfig(precision="bfloat16").build(
+        learner.model_config.engine_config(), model_folder("tiny"), max_length=128
+    )
+    await pool.start()
+    try:
+        await publish(pool, learner.weights())
+        held = pool._members[0].engine._scheduler.model.tensors
+        ups = [tensor for name, tensor in held.items() if name.endswith("lora_b")]
+        assert len(ups) == 7 * learner.policy.hf_config.num_hidden_layers + 1
+        assert all((up == torch.tensor(8e-6).bfloat16()).all() for up in ups)  # Scaled by alpha / rank.
+        [completion] = await pool.generate(ask())
+        tokens = [*PROMPT, *completion.tokens]
+        [logprobs] = learner.forward([Datum(tokens[:-1], {"target_tokens": tokens[1:]})])
+        assert completion.logprobs == pytest.approx(logprobs[len(PROMPT) - 1 :].tolist(), abs=0.1)
+    finally:
+        await pool.close()
