@@ -7,9 +7,12 @@ import shutil
 from statistics import fmean
 
 import pytest
+from olmo_core.train import Duration
 
+from olmo_rl import load_recipe, start_run
 from olmo_rl.cli.main import main
 from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.path_fields import map_paths
 from olmo_rl.store.rollouts import StepRollouts, read_groups
 from olmo_rl.store.witness import read_witness_record
 from tests.conftest import ROOT
@@ -133,3 +136,27 @@ def test_a_mistake_is_refused_before_the_run_begins(tmp_path, capfd, flags, mess
     assert main(["train", "tiny", "--save-folder", str(tmp_path / "run"), *flags]) == 2
     assert message in capfd.readouterr().err
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_a_launch_is_told_of_each_file():
+    config = load_recipe("tiny")
+    config.train_module.loss.name, config.train_module.advantages = "a.py:loss", "b.py:advantage"
+    config.train_module.teacher.name, config.data_loader.prompt_sampler = "teacher", "c.py:sampler"
+    named = []
+    map_paths(config, lambda kind, text: named.append(text) or text)
+    assert {"a.py:loss", "b.py:advantage", "c.py:sampler", "teacher"} <= set(named)
+
+
+@pytest.mark.full
+def test_a_script_passes_the_objects_themselves_and_resumes(tmp_path):
+    config = load_recipe("tiny")
+    config.trainer.save_folder = str(tmp_path / "run")
+    config.train_module.advantages = lambda rewards: [1.0] * len(rewards)
+    config.train_module.loss.name = lambda logprobs, entropy, inputs: (-logprobs, {"mean": inputs["advantages"]})
+    config.data_loader.prompt_sampler = lambda history, rng: [5]
+    for steps in (1, 2):
+        config.trainer.max_duration = Duration.steps(steps)
+        start_run(config)
+    assert_whole(tmp_path / "run", 2)
+    assert metric(tmp_path / "run", "loss/own/mean") == [1, 1]
+    assert len({group.prompt.id for group in trained_groups(tmp_path / "run", 2)}) == 1
