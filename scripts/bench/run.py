@@ -7,6 +7,7 @@ engine      useful tokens a second, against transformers' generate
 learner     forward and backward with shared prefixes, against none, and against the matmul peak
 ledger      the real ledger on a simulated workload, against strict admission order
 batches     a step of 47 million tokens dealt to 8 ranks and written, against a pickle and default Parquet
+put_off     tokens sampled for each trained group when prompts are put off, against shuffling, on the tiny model
 cores       engine and learner taking turns on all cores, against overlapping on half each
 memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
@@ -49,7 +50,7 @@ PAIRS = {
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
-ROWS += ["decoding", "weights", "asynchrony"]
+ROWS += ["decoding", "weights", "asynchrony", "put_off"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -157,7 +158,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row in ("batches", "sandbox", "turns", "saving"):
+    if row in ("batches", "sandbox", "turns", "saving", "put_off"):
         return measure(f"{row}.py"), []
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
