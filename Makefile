@@ -2,12 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-full test-gpu lint bench docs pins
+.PHONY: quickstart test test-full test-gpu lint bench docs site pins
 
 quickstart: .venv/.installed
 	$(BIN)/olmo-rl train quickstart
 
-test: lint
+test: lint site
 	$(BIN)/pytest -n 2 --dist worksteal --durations 10
 
 test-full: lint
@@ -27,6 +27,9 @@ bench: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+site: .venv/.installed-dev
+	$(BIN)/mkdocs build
 
 pins: .venv/.installed-dev
 	$(BIN)/python scripts/pin_stacks.py

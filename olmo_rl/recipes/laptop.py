@@ -40,3 +40,12 @@ def quickstart() -> RunConfig:
         eval=EvalConfig({"held_out": f"{TASKS}:arithmetic_held_out"}, samples=2, verifier="gsm8k"),
         trainer=trainer_config("quickstart", steps=30),
     )
+
+
+def basic() -> RunConfig:
+    """Rows keep their own system messages and verifiers, and replies are sampled at temperature 1."""
+    return RunConfig(
+        model=ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        dataset=PromptDatasetConfig(["gsm8k"]),
+        trainer=trainer_config("basic"),
+    )
