@@ -19,6 +19,7 @@ from olmo_rl.rehearsal.shapes import UnknownSizes, offline_hf_config
 from olmo_rl.rehearsal.step import OtherModel, Step, StepMemory, measure
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 from olmo_rl.run.reward_config import RewardModelRunConfig
+from olmo_rl.run.sft_config import SftRunConfig
 
 LEARNER_OVERHEAD = 3 * GIB
 """An allowance for what fake tensors cannot show: the CUDA context, NCCL, workspaces and the allocator's gaps."""
@@ -125,7 +126,8 @@ def _step(config: BaseRunConfig, layout: Layout, hf_config: Any) -> Step:
         replicas = world_size // shard_count(learner, layout.learners)
         learner = learner.replace(dp_config=learner.dp_config.replace(num_replicas=replicas, shard_degree=None))
     if not isinstance(config, RunConfig):
-        return Step(learner, config.model, hf_config, world_size, _largest_pack(config), scalar_head=True)
+        is_reward_model = isinstance(config, RewardModelRunConfig)
+        return Step(learner, config.model, hf_config, world_size, _largest_pack(config), scalar_head=is_reward_model)
     module, others = config.train_module, []
     if module.loss.kl_weight and config.model.lora is None:
         others.append(OtherModel(hf_config, frozen=module.reference.update_every is None))
@@ -137,7 +139,7 @@ def _step(config: BaseRunConfig, layout: Layout, hf_config: Any) -> Step:
 def _largest_pack(config: BaseRunConfig) -> PackSize:
     if isinstance(config, RunConfig):
         return PackSize.largest(config.train_module, config.dataset.max_prompt_tokens + config.data_loader.max_tokens)
-    longest = config.dataset.max_tokens if isinstance(config, RewardModelRunConfig) else 0
+    longest = config.dataset.max_tokens if isinstance(config, RewardModelRunConfig | SftRunConfig) else 0
     return PackSize.largest(config.train_module, longest)
 
 
