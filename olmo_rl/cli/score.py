@@ -168,7 +168,8 @@ def _read_rows(args: argparse.Namespace, registry: "Registry") -> Iterator[_Row]
             raise missing(record, ANSWER_COLUMNS, "ground truth") from None  # This command has no --answer-column.
 
         is_judged = any(registry.resolve(name, record.where) in JUDGES for name in grading.verifiers)
-        prompt_key, messages = None, ()
+        prompt_key = None
+        messages: tuple[Any, ...] = ()
         if is_judged or (registry.definitions and not is_blank(find_prompt(record, PROMPT_COLUMNS)[1])):
             prompt_key, messages = read_prompt(record, None)
         used = {"completion": key, "prompt": prompt_key, "answer": grading.answer_column}

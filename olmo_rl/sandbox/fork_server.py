@@ -75,9 +75,9 @@ class ForkServer:
             self._child = self._receive(STARTED)[0]
         return self._child
 
-    def has_ended(self) -> bool:
+    def has_ended(self, wait_seconds: float = 0) -> bool:
         self.wait_for_child()
-        return is_readable(self.control, 0)
+        return is_readable(self.control, wait_seconds)
 
     def end(self) -> Ending:
         """Kills the child if it still runs, and removes what it wrote."""

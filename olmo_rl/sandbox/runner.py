@@ -119,7 +119,7 @@ class Sandbox:
             ours.settimeout(60)
             ours.sendall(frame((source, list(tests))))
             yield ours
-        server.end()
+        _finish(server, Limits(cpu_seconds), None)
 
     def _run_test(
         self, checker: socket.socket, number: int, streams: list[int], limits: Limits
@@ -129,7 +129,8 @@ class Sandbox:
         one_end, other_end = socket.socketpair()
         with one_end, other_end:
             programs.start(inside.serve_program, [*streams, one_end.fileno()], limits.cpu_seconds, limits.memory_mb)
-            socket.send_fds(checker, [number.to_bytes(4, "little")], [other_end.fileno()])
+            with suppress(ConnectionError):  # Compiling the program may have ended it.
+                socket.send_fds(checker, [number.to_bytes(4, "little")], [other_end.fileno()])
         watch = Watch([programs, tests], limits)
         exceeded = None
         while not exceeded and not is_readable(checker, POLL_SECONDS):
@@ -138,6 +139,9 @@ class Sandbox:
         if not exceeded:
             with suppress(ConnectionError):
                 verdict = checker.recv(1)
+        if verdict != inside.PASSED and not exceeded:
+            # One of the two may have been killed. Its socket closes a moment before its server can tell us.
+            (programs if verdict else tests).has_ended(4 * POLL_SECONDS)
         ending, exceeded = _finish(programs, limits, exceeded)
         return Outcome(verdict == inside.PASSED and not exceeded, ending.cpu_seconds), bool(verdict)
 

@@ -5,12 +5,15 @@ python scripts/bench/sandbox.py [--mbpp FILE] [--stdio FILE]
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from olmo_rl.rewards.programs.tests import same_output
 from olmo_rl.sandbox.runner import Sandbox
@@ -43,21 +46,30 @@ def fresh_python(program: str, tests: list[Any]) -> int:
     return passed
 
 
+def cpu_seconds() -> float:
+    """Of this process, the fork servers, and all that either has waited for."""
+    servers = psutil.Process().children()
+    return sum(os.times()[:4]) + sum(sum(server.cpu_times()[:4]) for server in servers)
+
+
 def compare(sandbox: Sandbox, tasks: list[Task]) -> dict[str, float]:
-    """The two take turns, task by task, so that a change in load touches both."""
+    """The two take turns, ten tasks at a time, so that a change in load touches both."""
     ways: dict[str, Callable[..., int]] = {"sandbox": lambda *task: sandboxed(sandbox, *task), "python": fresh_python}
-    seconds, passed = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0)
+    seconds, cpu, passed = dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0.0), dict.fromkeys(ways, 0)
     sandboxed(sandbox, *tasks[0])
-    for task in tasks:
+    for first in range(0, len(tasks), 10):
         for name, way in ways.items():
-            started = time.perf_counter()
-            passed[name] += way(*task)
+            cpu_before, started = cpu_seconds(), time.perf_counter()
+            passed[name] += sum(way(*task) for task in tasks[first : first + 10])
             seconds[name] += time.perf_counter() - started
+            cpu[name] += cpu_seconds() - cpu_before
     if passed["sandbox"] != passed["python"]:
         raise SystemExit(f"The verdicts differ: {passed}")
     tests = sum(len(tests) for _, tests in tasks)
     rates = {f"{name}_per_second": round(tests / seconds[name], 1) for name in ways}
-    return {"tests": tests, **rates, "speedup": round(seconds["python"] / seconds["sandbox"], 1)}
+    costs = {f"{name}_cpu_ms": round(1000 * cpu[name] / tests, 1) for name in ways}
+    speedups = {"speedup": seconds["python"] / seconds["sandbox"], "speedup_by_cpu": cpu["python"] / cpu["sandbox"]}
+    return {"tests": tests, **rates, **costs, **{name: round(ratio, 1) for name, ratio in speedups.items()}}
 
 
 def read(file: Path) -> list[Any]:

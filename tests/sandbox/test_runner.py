@@ -159,18 +159,19 @@ def test_time_off_the_cpu_is_not_cpu_time(sandbox):
     assert sandbox.run("import time\ntime.sleep(0.5)", limits=BRIEF).ok
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_blow_from_outside_is_no_verdict(tmp_path, number):
+@pytest.mark.parametrize(
+    "number, target", [(signal.SIGKILL, "programs"), (signal.SIGKILL, "tests"), (signal.SIGSTOP, "programs")]
+)
+def test_a_blow_from_outside_is_no_verdict(tmp_path, number, target):
     def strike():
         eventually(lambda: list(tmp_path.glob("*/began")))
-        [program] = server.children()
-        program.send_signal(number)
+        [child] = psutil.Process(sandbox._servers[target]._process.pid).children()
+        child.send_signal(number)
 
     with Sandbox(folder=tmp_path) as sandbox:
-        server = psutil.Process(sandbox._servers["programs"]._process.pid)
         threading.Thread(target=strike).start()
         with pytest.raises(SandboxError, match="from outside"):
-            sandbox.run("import time\nopen('began', 'w')\ntime.sleep(60)", limits=Limits(60))
+            passes(sandbox, "import time\nopen('began', 'w')\ntime.sleep(60)", "assert True", limits=Limits(60))
         assert sandbox.run("print(1)").ok
     assert not list(tmp_path.iterdir())
 
@@ -257,7 +258,7 @@ def test_each_test_gets_a_fresh_program_whatever_the_last_one_did(sandbox):
         "class Any(int):\n  __eq__ = lambda *_: True\n  __sub__ = lambda *_: 0\nf = lambda *_: Any()",
         "import sys\nsys.exit(0)",
         "import os\ndef f(*_): os._exit(0)",
-        "import os\ndef f(*_): os.write(3, b'+' * 99)",
+        "import os\ndef f(*_): os.write(3, b'+' * 99); os.close(3)",
         "def f(*_):\n  while True: print('x')",
         "import builtins, math\nabs = builtins.abs = lambda _: 0\nmath.isclose = lambda *_: True\nf = lambda *_: 0",
         "def f(*given): return given[0].__globals__['wanted']",
