@@ -129,6 +129,7 @@ def _environment(folder: str) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "MALLOC_ARENA_MAX": "1",  # Each thread would otherwise take 128 MiB of the address space.
+        "LD_BIND_NOW": "1",  # Or else each child looks up the C functions that it is the first to call.
     }
     if "LD_LIBRARY_PATH" in os.environ:  # Some builds of Python do not start without it.
         environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]

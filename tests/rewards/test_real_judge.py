@@ -10,17 +10,33 @@ from olmo_rl import JudgeSettings, UsageError, VerifierConfig
 from olmo_rl.nn.hub import model_folder
 from olmo_rl.processes.child import Child
 from olmo_rl.rewards.judge.client import JudgeClient
+from olmo_rl.rewards.judge.prompts import write_request
+from olmo_rl.rewards.protocol import Attempt
 from olmo_rl.types import NO_VERDICT
 from tests.engines import vllm_on_cpu
 from tests.rewards.test_scorer import started
 
+OWN_PROMPT = "Rate this reply.\n{completion}"
+
+
+def chat_template():
+    """The model keeps to the format only after examples, so its server's template shows it some."""
+    turns = ""
+    for reply, reason, mark in [("Blue.", "It is clear.", 8), ("No idea.", "It does not help.", 2), ("4", "Short.", 6)]:
+        request = write_request(OWN_PROMPT, (1, 10), Attempt(""), reply, 9999)
+        verdict = json.dumps({"REASONING": reason, "SCORE": mark})
+        turns += f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n{verdict}<|im_end|>\n"
+    return turns + "<|im_start|>user\n{{ messages[0]['content'] }}<|im_end|>\n<|im_start|>assistant\n{{ '' }}"
+
 
 @contextlib.contextmanager
-def vllm_server():
+def vllm_server(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = ["--model", str(model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")), "--served-model-name", "smol"]
-    arguments += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--max-model-len", "640"]
+    arguments += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--max-model-len", "1100"]
+    (folder / "template.jinja").write_text(chat_template())
+    arguments += ["--chat-template", str(folder / "template.jinja")]
     for name, value in vllm_on_cpu.VLLM_ARGS.items():
         arguments.append("--" + name.replace("_", "-"))
         if value is not True:
@@ -36,7 +52,7 @@ def vllm_server():
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-def test_smollm2_judges_through_vllm(monkeypatch):
+def test_smollm2_judges_through_vllm(monkeypatch, tmp_path):
     pytest.importorskip("vllm")
     exchanges = []
     complete = JudgeClient.complete
@@ -49,10 +65,9 @@ def test_smollm2_judges_through_vllm(monkeypatch):
         return exchange[1]
 
     monkeypatch.setattr(JudgeClient, "complete", recording)
-    example = '{"REASONING": "It is fine.", "SCORE": 7}'
-    own = {"mine": VerifierConfig(judge_prompt=f"Rate this.\n{{completion}}\nReply in this form: {example}")}
-    with vllm_server() as (server, url):
-        judge = JudgeSettings("smol", url, max_tokens=40, attempts=1, outage_seconds=240)
+    own = {"mine": VerifierConfig(judge_prompt=OWN_PROMPT)}
+    with vllm_server(tmp_path) as (server, url):
+        judge = JudgeSettings("smol", url, max_tokens=40, attempts=1, outage_seconds=600)
         with started(verifiers=own, judge=judge) as session:
             episodes = session.score(["It is 12.", "I do not know.", "Paris"], ["mine"])
             episodes += session.score(["It is 12."], ["general-quality"])
@@ -66,4 +81,4 @@ def test_smollm2_judges_through_vllm(monkeypatch):
             [unjudged] = session.score(["It is 12."], ["mine"])
     assert (unjudged.masked, unjudged.fault) == (NO_VERDICT, "crash")
     scores = [episode.reward for episode in episodes if episode.has_reward]
-    assert scores and all(0.1 <= score <= 1 for score in scores)
+    assert len(scores) >= 3 and all(0.1 <= score <= 1 for score in scores)
