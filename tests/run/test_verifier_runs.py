@@ -104,9 +104,7 @@ def test_eval_scores_the_layouts_of_humaneval_mbpp_and_ifeval(tmp_path, capsys):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["humaneval", "mbpp_test", "ifeval_mistral_7b"])
-def test_smollm2_on_code_and_instructions(shared, tmp_path, capsys, name):
-    model, file = "HuggingFaceTB/SmolLM2-135M-Instruct", shared / f"data/verifiers/{name}.jsonl"
-    flags = ["--count=12", "--max-tokens=96", "--temperature=0", "--engine.precision=float32"]
-    summary = evaluate_and_score_again(model, file, tmp_path / "out", capsys, *flags)
-    with capsys.disabled():
-        print(name, summary["avg_at_k"], summary["avg_at_k_interval"], summary["truncation_rate"])
+def test_eval_reads_the_published_benchmarks(shared, tmp_path, capsys, name):
+    file = shared / f"data/verifiers/{name}.jsonl"
+    summary = evaluate_and_score_again("tiny", file, tmp_path / "out", capsys, "--count=10", "--max-tokens=4")
+    assert summary["problems"] == 10
