@@ -1,5 +1,6 @@
 """What a GPU run does differently. Each test runs on a GPU under `make test-gpu`, and in its CPU form otherwise."""
 
+import functools
 import logging
 import re
 import runpy
@@ -157,15 +158,21 @@ def test_a_shared_prefix_keeps_its_keys_once_and_the_kernel_runs_once():
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "form", [pytest.param("cpu", marks=pytest.mark.full), pytest.param("gpu", marks=pytest.mark.gpu)]
+    "backend",
+    [
+        pytest.param("aot_eager_decomp_partition", marks=pytest.mark.full),
+        pytest.param("inductor", marks=pytest.mark.gpu),
+    ],
 )
-def test_under_a_budget_one_graph_serves_every_pack_and_repeats_no_attention(form):
+def test_under_a_budget_one_graph_serves_every_pack_and_repeats_no_attention(backend, monkeypatch):
+    """The CPU form stops where the compiler would generate kernels."""
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     learner = flash_learner(attention="torch", **BUDGET)
     if not ON_GPU:
-        learner.model.compile_blocks()
+        learner.model.compile_blocks(backend)
         learner.model.lm_head.settings = logprobs.HeadSettings(compiled=True)
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     learner.try_largest_pack()
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     flash_on_cpu.CALLS.clear()
