@@ -57,7 +57,7 @@ class MergedWeights:
 
         It gathers exactly what `tensors` does, so each rank may run either.
         """
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for parts, _, adapted in self._recipes:
             shapes |= {name: self.shapes[name] for name in parts}
             if adapted is not None:

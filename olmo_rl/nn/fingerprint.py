@@ -43,7 +43,7 @@ def settings_fingerprint(name: str) -> str:
 
 def _mapped_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Only the pages that are used are read."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for file in weight_files(folder):
         try:
             with safe_open(file, "pt") as stored:

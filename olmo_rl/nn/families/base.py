@@ -26,7 +26,8 @@ class BlockNorms(NamedTuple):
     after_mlp: str | None = None
 
 
-class Experts(NamedTuple):
+@dataclass(frozen=True)
+class Experts:
     """Of each layer of a mixture of experts."""
 
     count: int
