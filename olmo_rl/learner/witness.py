@@ -23,11 +23,13 @@ class Witness:
 
         `held_back` marks the tokens that the loss says it clipped or masked.
         """
-        marks = work.split(torch.zeros_like(logprobs) if held_back is None else held_back)
+        # The hook must not refer to the log-probs: that cycle runs through autograd, where nothing collects it.
+        zeros = torch.zeros_like(logprobs)
+        marks = work.split(zeros if held_back is None else held_back)
 
         def record(gradient: Tensor | None) -> None:
             # A loss of the entropy alone has no slope in the log-probs.
-            masses = work.split(torch.zeros_like(logprobs) if gradient is None else gradient.abs())
+            masses = work.split(zeros if gradient is None else gradient.abs())
             # Positions and tokens are read back from the tensors that the model was given.
             bounds = np.cumsum(work.pack.target_counts)[:-1]
             target_rows = np.split(work.pack.target_rows.numpy(), bounds)
