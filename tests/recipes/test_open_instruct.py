@@ -126,6 +126,26 @@ def test_the_qwen_script_becomes_the_recipe(convert, tmp_path):
             },
         ),
         ("--sequence_parallel_size 2 --num_learners_per_node 4", {"train_module.cp_config.degree": 2}),
+        (
+            "--tools python --tool_call_names code --tool_configs '{\"timeout\": 7}' --max_tool_calls 2",
+            {
+                "data_loader.tools": {"code": "python"},
+                "data_loader.tool_format": "inline",
+                "data_loader.call_seconds": 7,
+                "data_loader.max_tool_calls": 2,
+                "data_loader.max_turns": 3,
+            },
+        ),
+        (
+            "--tools generic_mcp generic_mcp --tool_parser_type vllm_olmo3 --per_turn_max_tokens 64 --tool_configs "
+            """'{"server_url": "http://127.0.0.1:9/mcp"}' '{"transport": "stdio", "command": "x", "args": ["a b"]}'""",
+            {
+                "data_loader.mcp_servers": ["http://127.0.0.1:9/mcp", "x 'a b'"],
+                "data_loader.tool_format": "olmo3",
+                "data_loader.describe_tools": True,
+                "data_loader.max_turn_tokens": 64,
+            },
+        ),
         ("--cp_degree 4 --num_learners_per_node 4", {"train_module.cp_config.degree": 4}),
         ("--truncated_importance_sampling_ratio_cap 5", {"train_module.loss.rho_cap": 5}),
         ("--no_use_rho_correction", {"train_module.loss.rho_floor": 1, "train_module.loss.rho_cap": pytest.approx(1)}),
@@ -265,12 +285,15 @@ def test_no_flag_passes_in_silence(tmp_path):
         "system_prompt_override_file": str(tmp_path / "system.txt"),
         "lr_scheduler_type": "cosine",
         "total_episodes": "999",
+        "tools": "python",
+        "tool_configs": "{}",
+        "tool_parser_type": "legacy",
         "llm_judge_model": "hosted_vllm/a/b",
         **dict.fromkeys(["dataset_mixer_list", "dataset_mixer_eval_list"], "a/b 1"),
         **dict.fromkeys(["remap_verifier", "env", "secret"], "a=math"),
     }
     for name in (*DEFAULTS, *REASONS, *OTHER_NAMES):
-        lines = Translation([f"--{name}", special.get(name, "1")]).report()
+        lines = Translation(["--tools", "python", f"--{name}", special.get(name, "1")]).report()
         beginnings = (f"--{name} -> ", f"note: --{name}: ", f"warning: --{name}: ")
         assert any(line.startswith(beginnings) for line in lines), name
 
@@ -319,7 +342,7 @@ def test_the_published_scripts_convert_and_pass_the_checks_of_a_launch(shared, t
         converted.append(script["script"])
         if failed := [check.name for check in offline_checks(config) if check.status == "failed"]:
             not_launched[script["script"]] = failed
-    assert len(converted) >= 37 and not_launched == {}
+    assert len(converted) >= 38 and not_launched == {}
     assert [Path(name).name for name in refused if "/olmo3/" in name] == [
         "7b_instruct_hybrid_rl.sh",
         "7b_instruct_rl.sh",
@@ -336,7 +359,12 @@ def test_a_template_and_a_system_prompt_in_files(convert, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--tools search --max_tool_calls 3", "--tools, --max_tool_calls: tools"),
+        ("--tools python serper_search", "serper_search needs a paid or outside service. Write it as a typed"),
+        ("--tools generic_sandbox", "generic_sandbox needs Docker"),
+        ("--tools python --tool_parser_type dr_tulu", "and not dr_tulu"),
+        ("--tools python --tool_configs '{' ", "a JSON object for each"),
+        ("--tools generic_mcp", "server_url"),
+        ("--max_steps 3 --tool_parser_type vllm_hermes", "Env class"),
         ("--llm_judge_model azure/x", "OpenAI-compatible endpoint"),
         ("--remap_verifier a=rubric", "no evolving rubrics"),
         ("--sequence_parallel_size 2", "must divide the 1 learner"),

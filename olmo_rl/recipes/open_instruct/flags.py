@@ -96,6 +96,16 @@ DERIVED: dict[str, Any] = {
     "llm_judge_max_context_length": 8192,
     "llm_judge_temperature": 1.0,
     "llm_judge_timeout": 60.0,
+    "tools": list,
+    "tool_call_names": list,
+    "tool_configs": list,
+    "tool_parser_type": "legacy",
+    "max_steps": 5,
+    "per_turn_max_tokens": int,
+    "pass_tools_to_chat_template": True,
+    "mask_tool_use": True,
+    "only_reward_good_outputs": False,
+    "reward_aggregator": "last",
     "filter_zero_std_samples": True,
     "inflight_updates": True,
     "load_ref_policy": True,
@@ -152,6 +162,7 @@ OTHER_NAMES = {
     "tis_mask_lower": "rho_mask_lower_bound",
     "tis_mask_upper": "rho_mask_upper_bound",
     "wandb_project_name": "wandb_project",
+    "max_tool_calls": "max_steps",
     "eval_freq": "local_eval_every",
     "tokenizer_name": "tokenizer_name_or_path",
 }
@@ -194,7 +205,8 @@ NO_EFFECT = {
     "the model's own tokenizer is used, and none of its code is run": (
         "use_fast use_slow_tokenizer trust_remote_code get_tokenizer_fn"
     ),
-    "there are no tool outputs to mask": "mask_tool_use",
+    "each episode calls its tools by itself; see data_loader.tool_workers": "pool_size",
+    "the tool python runs in olmo-rl's own sandbox": "code_tool_api_endpoint",
     "it is worked out from the other flags": "num_nodes gpus world_size num_training_steps",
     "`olmo-rl launch` installs olmo-rl in OLMo-core's image, and sets up its network and cache": (
         "image pure_docker_mode no_host_networking no_hf_cache_env no_mount_nfs"
@@ -204,13 +216,14 @@ NO_EFFECT = {
 """Each reason, and its flags."""
 
 REFUSED = {
-    r"tools?|tool_\w+|\w+_tool_\w+|max_steps|pool_size|only_reward_good_outputs|pass_tools_\w+|env_\w+"
-    r"|search_api_endpoint|number_documents_to_search|per_turn_max_tokens|reward_aggregator": "tools are not converted",
     r"\w*rubric\w*": (
         "olmo-rl has no evolving rubrics. For a fixed one, set data_loader.rewards.verifiers.NAME.judge_prompt"
     ),
     r"max_length_verifier_\w+|(up_to_)?max_length": (
         "olmo-rl has no length verifiers. Give a function of your own under data_loader.rewards.verifiers"
+    ),
+    r"search_api_endpoint|number_documents_to_search": (
+        "search needs an outside service. Write it as a typed Python function under data_loader.tools"
     ),
     r"beaker_datasets": "a job mounts no Beaker datasets. Put the files on Weka",
 }

@@ -6,7 +6,7 @@ from olmo_rl.errors import UsageError
 from olmo_rl.recipes.open_instruct.draft import Draft
 from olmo_rl.recipes.open_instruct.flags import DIRECT
 from olmo_rl.recipes.open_instruct.parse import REASONS, Flags
-from olmo_rl.recipes.open_instruct.sections import data, hardware, job, learning, model, rewards
+from olmo_rl.recipes.open_instruct.sections import data, hardware, job, learning, model, rewards, tools
 
 _SECTIONS = (
     model.translate_model,
@@ -16,6 +16,7 @@ _SECTIONS = (
     rewards.translate_rewards,
     rewards.translate_code,
     rewards.translate_judge,
+    tools.translate_tools,
     learning.translate_sampling,
     learning.translate_loss,
     learning.translate_ratio,
