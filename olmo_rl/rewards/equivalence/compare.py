@@ -235,12 +235,10 @@ def _same_quantity(answer: str, reference: str) -> bool:
     if (given_words or wanted_words) and all(without_text_marks(text).isalpha() for text in (answer, reference)):
         return False
     given, wanted = split_unit(answer)[0], split_unit(reference)[0]
-    if given.endswith("%") == wanted.endswith("%"):
-        return _same_number(given.removesuffix("%").strip(), wanted.removesuffix("%").strip())
     # 35% is 35, with its mark ignored, and it is 0.35.
-    numbers = [text.removesuffix("%").strip() for text in (given, wanted)]
     scale = Fraction(100) ** (wanted.endswith("%") - given.endswith("%"))
-    return _same_number(*numbers) or _same_number(*numbers, scale=scale)
+    given, wanted = given.removesuffix("%").strip(), wanted.removesuffix("%").strip()
+    return _same_number(given, wanted) or (scale != 1 and _same_number(given, wanted, scale))
 
 
 def _same_number(answer: str, reference: str, scale: Fraction = Fraction(1)) -> bool:
