@@ -55,7 +55,7 @@ def decode(data: Any, hint: Any, key: str = "", base: Any = None) -> Any:
         data = _parse_typed(data, options, key)
     if data is None and (type(None) in options or Any in options):
         return None
-    for option in sorted(options, key=lambda option: option is not type(data)):
+    for option in sorted(options, key=lambda option: (typing.get_origin(option) or option) is not type(data)):
         origin, args = typing.get_origin(option) or option, typing.get_args(option)
         if isinstance(data, Mapping) and dataclasses.is_dataclass(origin):
             return _decode_dataclass(dict(data), typing.cast(type, origin), key, base)

@@ -397,7 +397,7 @@ def test_a_converted_config_trains(convert, shared, tmp_path):
         f"--model_name_or_path tiny --dataset_mixer_list {rows} 8 --dataset_mixer_eval_list {rows} 2 --async_steps 1 "
         "--max_prompt_token_length 8192 --response_length 4 --num_unique_prompts_rollout 1 --total_episodes 8 "
         "--chat_template_name tulu --ground_truths_key ground_truth --sft_messages_key messages --learning_rate 1e-3 "
-        "--gradient_checkpointing --output_dir run --no_use_rho_correction"
+        "--gradient_checkpointing --output_dir run --no_use_rho_correction --tools python --tool_call_names code"
     )
     on_this_cpu = ["--data_loader.engine.kind=torch", "--data_loader.engine.ray=false", "--threads=1"]
     assert main(["train", "run.yaml", *on_this_cpu, "--dataset.verifier=math", "--eval.verifier=math"]) == 0
