@@ -30,6 +30,8 @@ async def look_up(key: str, table: dict[str, str], style: Literal["short", "long
 def act(what: str, folder: str = ".") -> str:
     if what == "raise":
         raise ValueError("no such thing")
+    if what == "find nothing":
+        next(iter(()))
     if what == "hang":
         time.sleep(600)
     if what == "block":

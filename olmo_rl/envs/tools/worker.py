@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,13 +33,20 @@ class Worker:
             if inspect.iscoroutinefunction(call):
                 value = await call()
             else:
-                value = await asyncio.get_running_loop().run_in_executor(self._threads, call)
+                value = await asyncio.get_running_loop().run_in_executor(self._threads, _call_plainly, call)
             if inspect.isawaitable(value):  # As from a coroutine function behind a plain decorator.
                 value = await value
             return "ok", as_text(value), ""
         except (Exception, SystemExit) as error:
-            failure = CallFailed.from_error(error)
+            failure = error if isinstance(error, CallFailed) else CallFailed.from_error(error)
             return "down" if isinstance(failure, ServiceDown) else "error", str(failure), failure.details
+
+
+def _call_plainly(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except StopIteration as error:  # asyncio cannot pass this one on, and the call would never return.
+        raise CallFailed.from_error(error) from error
 
 
 if __name__ == "__main__":
