@@ -147,9 +147,7 @@ def _publisher(config: EngineSettings, spec: EngineSpec, address: str, learners:
     if relays and spec.transport == "ipc":
         raise UsageError("Remove engine.relay: an engine on the learner's GPU reads the weights where they are.")
     if relays is None:
-        # Between the GPUs of one machine, NCCL sends whole models faster than their changes can be found.
-        is_slow_link = spec.transport == "gloo" or config.cluster_address is not None
-        relays = config.can_relay and config.count > 1 and is_slow_link and learners > 0
+        relays = config.kind == "torch" and config.count > 1 and learners > 0
     if relays:
         return RelayPublisher(spec, address)
     return DirectPublisher(spec.dtype, merges_adapters=spec.kind == "vllm" or merging_is_exact(spec.dtype))

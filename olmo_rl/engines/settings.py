@@ -47,7 +47,7 @@ class EngineSettings(Config):
     relay: bool | None = None
     """Send only what changed, and only once: the engines pass it on. The first learner keeps a copy of the model.
 
-    By default, with several engines on CPUs, or on a Ray cluster. Not with tensor parallelism or quantization.
+    By default, with several torch engines. Not with tensor parallelism or quantization.
     """
     verify_weights: bool = False
     """After each update, compare checksums of what a separate engine received with those of what was sent.
