@@ -68,6 +68,11 @@ def _check_number_in_table(record: Record, text: str) -> None:
             raise UsageError(f"{record.where}: in a file with semicolons, the answer {text!r} is ambiguous. {advice}")
         if not _NUMBER.fullmatch(text):
             warn_once(record.where, "comma", f"the answer {text!r} is not read as having a decimal comma. {advice}")
+    # Accounting formats write a negative number in these two ways.
+    if re.fullmatch(r"[\d.,]*\d-", text):
+        raise UsageError(f"{record.where}: the answer {text!r} has its sign last. Write -{text[:-1]}.")
+    if re.fullmatch(r"\(\d+(\.\d+)?\)", text):
+        warn_once(record.where, "brackets", f"the answer {text!r} is read as positive. If not, write -{text[1:-1]}.")
     # A spreadsheet saves a number of twelve digits or more as it shows it, with six of them.
     short = _LARGE_IN_SHORT.fullmatch(text.replace(",", "."))
     if short:

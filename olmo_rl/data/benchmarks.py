@@ -34,6 +34,8 @@ class Layout(NamedTuple):
     verifier: str
     convert: Callable[[Record], dict[str, Any]]
     """Gives the `messages` and the `ground_truth`, and any other column that the verifier reads."""
+    optional: tuple[str, ...] = ()
+    """Columns that are read where a row has them."""
 
 
 def layout_of(record: Record) -> Layout | None:
@@ -60,8 +62,8 @@ def _mbpp(record: Record) -> dict[str, Any]:
     fields = record.fields
     task = _text(record, "text" if "text" in fields else "prompt")
     tests = _list(record, "test_list", str)
-    setup = [*(structured(fields.get("test_imports")) or ()), fields.get("test_setup_code")]
-    setup = [code for code in setup if isinstance(code, str) and code not in ("", "[]")]
+    given = [*(structured(fields.get("test_imports")) or ()), fields.get("test_setup_code")]
+    setup = [code for code in given if isinstance(code, str) and code not in ("", "[]")]
     # Only the tests tell what the function is called, so the benchmark shows them.
     request = "Your code must pass these tests. Reply with one fenced block of Python."
     return {
@@ -96,7 +98,7 @@ def _list(record: Record, column: str, kind: Any) -> list[Any]:
 
 _LAYOUTS = (
     Layout("HumanEval", ("prompt", "test", "entry_point"), "code", _humaneval),
-    Layout("MBPP", ("test_list", "text"), "code", _mbpp),
-    Layout("MBPP", ("test_list", "prompt"), "code", _mbpp),
+    Layout("MBPP", ("test_list", "text"), "code", _mbpp, ("test_setup_code", "test_imports")),
+    Layout("MBPP", ("test_list", "prompt"), "code", _mbpp, ("test_setup_code", "test_imports")),
     Layout("IFEval", ("prompt", "instruction_id_list", "kwargs"), "ifeval", _ifeval),
 )

@@ -105,7 +105,8 @@ def from_numpy(value: Any) -> Any:
         raise TypeError(type(value).__name__)
     if value.ndim:
         return list(value)
-    return float(str(value)) if isinstance(value, numbers.Real) and isinstance(value.item(), float) else value.item()
+    plain = value.item()
+    return float(str(value)) if isinstance(plain, float) and isinstance(value, numbers.Real) else plain
 
 
 def _value_or_text(value: Any) -> Any:

@@ -88,7 +88,8 @@ def read_rows(
         used = {"prompt": prompt_key, "answer": grading.answer_column, "verifier": grading.verifier_column}
         note = "" if grading.verifier_column else f"graded by {', '.join(grading.verifiers)}"
         if record is not original and (layout := layout_of(original)):
-            used, note = {f"{layout.name}'s problems": "+".join(layout.columns)}, f"graded by {layout.verifier}"
+            read = [column for column in (*layout.columns, *layout.optional) if column in original.fields]
+            used, note = {f"{layout.name}'s problems": "+".join(read)}, f"graded by {layout.verifier}"
         records.report(original, used | {"id": id_key, "source": label_key}, note)
         yield Row(
             id=f"{number}-{zlib.crc32(problem.encode()):08x}",

@@ -17,6 +17,7 @@ RECIPES = {
     "tiny-tools": ("tools:tiny_tools", "A small random model learns a task that needs a tool. No download."),
     "calculator": ("tools:calculator", "SmolLM2-135M-Instruct learns to multiply with a calculator, on a laptop."),
     "basic": ("laptop:basic", "The place to start with your own --data and --model: all else is at its default."),
+    "sft": ("sft:sft", "A model learns to write the replies of conversations. Its run is a --model for the others."),
     "reward-model": ("reward_model:reward_model", "SmolLM2-135M-Instruct learns to score replies from ranked pairs."),
     "one-gpu": ("cluster:one_gpu", "Qwen3-0.6B on GSM8K. The learner and vLLM share one GPU."),
     "qwen3-4b-dapo-math": ("cluster:qwen3_4b_dapo_math", "Qwen3-4B on DAPO math: 4 learners and 4 vLLM engines."),

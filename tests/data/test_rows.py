@@ -127,6 +127,7 @@ GOOD = '{"question": "q", "answer": 1}\n'
         ("a.jsonl", GOOD + r'{"question": "q", "answer": "2\rho"}', r"line 2: .*lost a backslash"),
         ("a.jsonl", r'{"question": "q", "label": "algebra", "solution": "\\boxed{4}"}', r"line 1: either 'label'"),
         ("a.csv", "question,answer\nq,2-Jan\n", r"line 2: .*is a date"),
+        ("a.csv", "question,answer\nq,7-\n", r"line 2: .*Write -7"),
         ("a.csv", "question,answer\nq,Mar-50\n", r"line 2: .*is a date"),
         ("a.csv", "question,answer\nq,1/2/2024\n", r"line 2: .*is a date"),
         ("a.csv", "question,answer\nq,1.23457E+14\n", r"line 2: .*has rounded"),
@@ -262,6 +263,10 @@ def test_real_files_load_whole_with_no_options(shared, name, count, first_answer
     assert {name for row in rows for name in row.verifiers} <= {"math", "gsm8k"}
     if "gsm8k" in name or "aime" in name:
         assert all(str(int(row.ground_truth)) == row.ground_truth for row in rows)
+
+
+def test_a_number_in_brackets_gets_a_warning(load, caplog):
+    assert load("a.csv", "question,answer\nq,(7)\n")[0].ground_truth == "(7)" and "write -7" in caplog.text
 
 
 def test_a_long_plain_start_leaves_the_rest_utf_8(load):
