@@ -54,7 +54,8 @@ def docstrings(cls: type) -> dict[str, str]:
 
 
 def own_classes(hint: Any) -> Iterator[type]:
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and hint.__module__.startswith("olmo_rl"):
+    # A class that only extends one of OLMo-core's has no key of ours to describe.
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and docstrings(hint):
         yield hint
     for argument in typing.get_args(hint):
         yield from own_classes(argument)

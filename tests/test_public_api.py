@@ -40,7 +40,7 @@ def surface():
             for method, function in vars(value).items():
                 if inspect.isfunction(function) and not method.startswith("_"):
                     yield from parameters(f"{name}.{method}", function)
-    for config in (olmo_rl.RunConfig, olmo_rl.RewardModelRunConfig):
+    for config in (olmo_rl.RunConfig, olmo_rl.RewardModelRunConfig, olmo_rl.SftRunConfig):
         keys = [key for key, owner in key_paths(config) if owner.__module__.startswith("olmo_rl")]
         yield from (f"key {config.__name__} {key}" for key in keys)
     yield from (f"recipe {name}" for name in RECIPES)

@@ -57,8 +57,7 @@ def test_the_closing_summary(run):
     assert summary.startswith("Finished step 4 of 4")
     for step in (0, 4):
         result = json.loads((folder / f"eval/step{step:06d}/digits/summary.json").read_text())
-        low, high = result["avg_at_k_interval"]
-        assert f"{result['avg_at_k']:.3f} (95% interval {low:.2f} to {high:.2f}) at step {step}\n" in summary
+        assert f"mean reward {result['mean_reward']:.3f} at step {step}\n" in summary
     assert f"{fmean(metric(folder, 'batch/multi_version_share')):.1%} of trained completions spanned" in summary
     assert "Reply (reward " in summary and f"{folder}/hf/step000004\n" in summary
 
