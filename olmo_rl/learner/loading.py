@@ -71,11 +71,11 @@ def build_shard(
 
 def _kernel(hf_config: Any, ranks: Ranks) -> Kernel:
     config = ranks.config
+    if ranks.rehearsal:
+        # Every kernel keeps about the same tensors, and only torch's runs on fake ones: `blocks` reads its masks.
+        return "torch"
     # Flash attention has no float32, and its backward pass adds in no fixed order.
     flash = ranks.on_gpu and ranks.dtype == torch.bfloat16 and not config.deterministic
-    if ranks.rehearsal:
-        # Every flash kernel keeps the same tensors, and only torch's runs on fake ones.
-        return "torch" if flash and config.attention != "blocks" else "blocks"
     if config.attention not in ("auto", "blocks") and ranks.dtype != torch.bfloat16:
         raise UsageError(f"attention={config.attention} needs a GPU that computes in bfloat16. Set attention=auto.")
     return choose_kernel(config.attention, architecture_of(hf_config), ranks.device, flash=flash)

@@ -4,10 +4,28 @@ from typing import Any
 
 import torch._dynamo
 import torch._functorch.config
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-__all__ = ["FakeStore", "FakeTensor", "FakeTensorMode", "compiler_settings_restored", "forget_compiled_code"]
+__all__ = [
+    "NEEDS_REAL_TENSORS",
+    "FakeStore",
+    "FakeTensor",
+    "FakeTensorMode",
+    "compiler_settings_restored",
+    "forget_compiled_code",
+    "unset_fake_temporarily",
+]
+
+NEEDS_REAL_TENSORS = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+"""What an operator raises that reads values, or has no rule for its result's shape."""
 
 
 def compiler_settings_restored() -> Any:

@@ -14,6 +14,7 @@ from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.largest_pack import MEMORY_ADVICE, PackSize
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.families import architecture_of
+from olmo_rl.rehearsal._upstream import NEEDS_REAL_TENSORS
 from olmo_rl.rehearsal.engine_room import ENGINE_OVERHEAD, GIB, EngineRoom, engine_room
 from olmo_rl.rehearsal.shapes import UnknownSizes, offline_hf_config
 from olmo_rl.rehearsal.step import OtherModel, Step, StepMemory, measure
@@ -87,6 +88,9 @@ def rehearse(config: BaseRunConfig, recipe: Path | None = None, *, quick: bool =
             _check_memory(config, plan_layout(config), rehearsal, quick)
         except UsageError as error:
             rehearsal.checks.append(Check("model", "failed", str(error)))
+        except NEEDS_REAL_TENSORS as error:
+            detail = f"The step uses {error.func}, which does not run on fake tensors."
+            rehearsal.checks.append(Check("memory", "not checkable", detail))
     return rehearsal
 
 

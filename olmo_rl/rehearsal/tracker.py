@@ -7,8 +7,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
-from olmo_rl.rehearsal._upstream import FakeTensor, FakeTensorMode
+from olmo_rl.rehearsal._upstream import FakeTensor, FakeTensorMode, unset_fake_temporarily
 
 _BLOCK_BYTES = 512
 """CUDA's caching allocator rounds every request up to this."""
@@ -41,7 +42,13 @@ class CountingFakeMode(FakeTensorMode):
             self._count(storage)
             return result
 
-        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
+        # FSDP joins its mesh with tensor parallelism's, and a mesh looks for its rank in a tensor.
+        real_mesh = unset_fake_temporarily()(DeviceMesh.__init__)
+        with (
+            mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            mock.patch.object(DeviceMesh, "__init__", real_mesh),
+            self,
+        ):
             yield
 
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:

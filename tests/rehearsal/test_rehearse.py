@@ -10,6 +10,7 @@ from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.presets import PUBLISHED
 from olmo_rl.recipes.catalog import RECIPES, load_recipe
+from olmo_rl.rehearsal import step
 from olmo_rl.rehearsal.report import rehearse
 from olmo_rl.rehearsal.shapes import offline_hf_config
 from olmo_rl.rehearsal.tracker import CountingFakeMode
@@ -98,6 +99,27 @@ def test_activations_fall_with_the_context_parallel_degree():
     flags = ["--launch.learners=[2]", "--train_module.pack_tokens=32768"]
     one, two = tiny_memory(*flags), tiny_memory(*flags, "--train_module.cp_config.degree=2")
     assert two.weights == one.weights and 0.45 < two.activations / one.activations < 0.6
+
+
+@pytest.mark.parametrize("flag", ["deterministic=true", "attention=blocks"])
+def test_a_run_with_no_flash_kernel_is_measured(flag):
+    assert tiny_memory(f"--train_module.{flag}").activations == pytest.approx(tiny_memory().activations, rel=0.5)
+
+
+def test_float32_takes_more_than_bfloat16():
+    assert tiny_memory("--train_module.precision=float32").activations > tiny_memory().activations
+
+
+def test_tensor_parallelism_divides_the_weights():
+    divided = tiny_memory("--launch.learners=[2]", "--train_module.tp_config.degree=2")
+    assert divided.weights == pytest.approx(tiny_memory().weights / 2, rel=0.05)
+
+
+def test_a_step_that_needs_values_is_listed_and_does_not_fail(monkeypatch):
+    monkeypatch.setattr(step, "run_largest_pack", lambda *_: torch.empty(1000).nonzero())
+    rehearsal = rehearsed("one-gpu", "--model.name=tiny", "--train_module.pack_tokens=1234")
+    assert rehearsal.ok and rehearsal.learner is None
+    assert "not checkable  memory: The step uses aten.nonzero" in rehearsal.lines()[-1]
 
 
 def test_a_frozen_reference_adds_its_weights_in_bfloat16():
