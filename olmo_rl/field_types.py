@@ -65,6 +65,13 @@ def check_field_types(config: Any, section: str = "") -> None:
         _check_sections(value, prefix + name)
 
 
+def check_at_most(config: Any, prefix: str, **limits: int) -> None:
+    """Refuses a size that can only be a slip, and that would use up the machine's memory or time before it failed."""
+    for name, most in limits.items():
+        if (value := getattr(config, name)) is not None and value > most:
+            raise UsageError(f"{prefix}{name} must be at most {most:,}, not {value:,}.")
+
+
 def _check_sections(value: Any, key: str) -> None:
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("olmo_rl."):
         check_field_types(value, key)

@@ -8,6 +8,7 @@ from olmo_core.config import Config
 
 from olmo_rl.engines.ray_address import parse_address
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.field_types import check_at_most
 
 # The run's guarantees rest on these, or other settings here choose them.
 _RESERVED_VLLM_ARGS = {
@@ -68,6 +69,7 @@ class EngineSettings(Config):
         for name in ("count", "tensor_parallel", "max_sequences", "threads", "stall_seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < float("inf"):
                 raise UsageError(f"engine.{name} must be above 0, not {value}.")
+        check_at_most(self, "engine.", count=4096, max_sequences=2**16, threads=4096)
         if self.max_restarts < 0:
             raise UsageError(f"engine.max_restarts must be 0 or more, not {self.max_restarts}.")
         if self.gpu_memory is not None and not 0 < self.gpu_memory <= 1:

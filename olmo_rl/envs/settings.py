@@ -7,6 +7,7 @@ from typing import Literal
 
 from olmo_rl.data.imports import is_import_path
 from olmo_rl.errors import UsageError
+from olmo_rl.field_types import check_at_most
 from olmo_rl.store.path_fields import PathKind, holds
 
 PYTHON_TOOL = "python"
@@ -70,6 +71,7 @@ class EnvSettings:
         for name in ("max_turns", "max_tool_calls", "max_turn_tokens", "max_output_tokens", "tool_workers"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"data_loader.{name} must be at least 1, not {value}.")
+        check_at_most(self, "data_loader.", tool_workers=1024)
         for name in ("call_seconds", "max_tool_seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UsageError(f"data_loader.{name} must be above 0, not {value}.")

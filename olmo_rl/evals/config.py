@@ -12,7 +12,7 @@ from olmo_rl.data.config import PromptDatasetConfig, SourceConfig, as_source
 from olmo_rl.data.dataset import PromptDataset
 from olmo_rl.engines.protocol import Sampling
 from olmo_rl.errors import UsageError
-from olmo_rl.field_types import check_field_types
+from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.store.path_fields import PathKind, holds
 
 MAX_SAMPLES = 2**16
@@ -48,8 +48,7 @@ class EvalConfig(Config):
         for name in ("every", "samples", "max_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UsageError(f"The evaluation's {name} must be at least 1, not {value}.")
-        if self.samples > MAX_SAMPLES:
-            raise UsageError(f"The evaluation's samples must be at most {MAX_SAMPLES:,}, not {self.samples:,}.")
+        check_at_most(self, "The evaluation's ", samples=MAX_SAMPLES, max_tokens=2**21)
         if not 0 <= self.temperature < math.inf:
             raise UsageError(f"The evaluation's temperature must be 0 or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:

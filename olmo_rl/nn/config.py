@@ -9,7 +9,7 @@ from typing import Any
 from olmo_core.config import Config
 
 from olmo_rl.errors import UsageError
-from olmo_rl.field_types import check_field_types
+from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.nn.hub import RANDOM_WEIGHTS, hub_name, load_hf_config, model_source
 from olmo_rl.nn.tiny import TINY_MODELS
 from olmo_rl.store.path_fields import PathKind, holds
@@ -33,6 +33,7 @@ class LoraConfig(Config):
     def validate(self) -> None:
         if self.rank < 1:
             raise UsageError(f"lora.rank must be at least 1, not {self.rank}.")
+        check_at_most(self, "lora.", rank=2**14)
         if not 0 < self.alpha < math.inf:
             raise UsageError(f"lora.alpha must be a positive number, not {self.alpha}.")
         if not (self.attention or self.mlp or self.unembedding):

@@ -12,7 +12,7 @@ from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.errors import UsageError
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.evals.contamination import warn_of_overlap
-from olmo_rl.field_types import check_field_types
+from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.nn.config import ModelConfig, as_model_config
 from olmo_rl.nn.hub import context_length, load_hf_config, load_tokenizer
 from olmo_rl.run.codec import encode
@@ -84,6 +84,7 @@ class BaseRunConfig(Config, ABC):
             )
         if self.threads is not None and self.threads < 1:
             raise UsageError("threads must be at least 1.")
+        check_at_most(self, "", threads=4096)
 
     @abstractmethod
     def build(self) -> Trainer:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl.errors import UsageError
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.train.base_module import LearnerTrainModule
 
@@ -16,6 +17,10 @@ class ExportCallback(Callback):
     """Steps between exports."""
     at_end: bool = True
     """Also export when the run ends, unless it was interrupted or failed."""
+
+    def __post_init__(self) -> None:
+        if self.every is not None and self.every < 0:  # Other tools take -1 for never. Here it would be every step.
+            raise UsageError(f"ExportCallback's `every` must be a number of steps, or null for none, not {self.every}.")
 
     def pre_train(self) -> None:
         self._export_if_due()  # The run may have died between this step's checkpoint and its export.

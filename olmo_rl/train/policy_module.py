@@ -12,6 +12,7 @@ from typing import Any
 
 from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
+from olmo_rl.field_types import check_at_most
 from olmo_rl.learner.batch import Batch
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.gpu_usage import take_gpu_metrics
@@ -67,6 +68,7 @@ class PolicyTrainModuleConfig(LearnerTrainModuleConfig):
         check_choice("train_module.advantages", self.advantages, ADVANTAGES)
         if min(self.mini_batches, self.epochs) < 1:
             raise UsageError("train_module.mini_batches and train_module.epochs must be at least 1.")
+        check_at_most(self, "train_module.", epochs=10_000)
         if self.advantages == "none" and self.teacher.name is None and self.loss.is_built_in:
             raise UsageError("train_module.advantages=none leaves nothing to learn from without a teacher.name.")
 
