@@ -35,6 +35,7 @@ class _Row(NamedTuple):
     messages: tuple[Any, ...]
     text: str
     truncated: bool
+    opened_thinking: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -116,7 +117,7 @@ async def _score_file(args: argparse.Namespace, scorer: "Scorer") -> Counter[str
             await scorer.registry.check_row(row)
             prompt = Prompt(str(number), (), row.ground_truth, row.verifiers, args.file, row.messages, row.columns)
             completion = Completion(finish="length" if row.truncated else "stop")
-            scoring = scorer.score(prompt, [completion], [row.text], opened_thinking=args.thinking)
+            scoring = scorer.score(prompt, [completion], [row.text], opened_thinking=row.opened_thinking)
             pending.append((row, asyncio.create_task(scoring)))
             if len(pending) > _ROWS_AHEAD:
                 await print_first()
@@ -174,6 +175,7 @@ def _read_rows(args: argparse.Namespace, registry: "Registry") -> Iterator[_Row]
             prompt_key, messages = read_prompt(record, None)
         used = {"completion": key, "prompt": prompt_key, "answer": grading.answer_column}
         used |= {"verifier": grading.verifier_column, "truncation": find(record, ["truncated"])[0]}
+        used["open thinking"] = find(record, ["opened_thinking"])[0]
         source.report(record, used, "" if grading.verifier_column else f"graded by {', '.join(grading.verifiers)}")
         nested = record.fields.get("columns")  # As an evaluation's samples hold them.
         yield _Row(
@@ -184,17 +186,18 @@ def _read_rows(args: argparse.Namespace, registry: "Registry") -> Iterator[_Row]
             fields=as_json(original.fields),
             messages=tuple(messages),
             text=str(text),
-            truncated=_is_truncated(record),
+            truncated=_is_true(record, "truncated"),
+            opened_thinking=args.thinking or _is_true(record, "opened_thinking"),
         )
 
 
-def _is_truncated(record: "Record") -> bool:
+def _is_true(record: "Record", column: str) -> bool:
     from olmo_rl.data.fields import find, is_blank
 
-    value = find(record, ["truncated"])[1]
+    value = find(record, [column])[1]
     word = "no" if is_blank(value) else str(value).strip().lower()
     if word in ("true", "t", "yes", "y", "1", "1.0"):
         return True
     if word in ("false", "f", "no", "n", "0", "0.0"):
         return False
-    raise UsageError(f"{record.where}: `truncated` must be true or false, but it is {value!r:.60}.")
+    raise UsageError(f"{record.where}: `{column}` must be true or false, but it is {value!r:.60}.")

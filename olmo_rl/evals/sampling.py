@@ -10,6 +10,7 @@ from olmo_rl.errors import RunError
 from olmo_rl.evals.folder import EvalFolder, UnfinishedProblem
 from olmo_rl.evals.plan import EvalPlan
 from olmo_rl.evals.summary import describe_sample, summarize
+from olmo_rl.rewards.answers import opens_thinking
 from olmo_rl.rollout.group import GroupRollout, Workers, has_begun
 from olmo_rl.rollout.seeds import sample_seeds
 from olmo_rl.types import Episode, Prompt
@@ -79,7 +80,8 @@ class _Evaluation:
             episodes = await rollout.run()
             del self._running[prompt.id]
             self._check_versions(episodes)
-            samples = [describe_sample(rollout.prompt, index, episode) for index, episode in enumerate(episodes)]
+            opened = opens_thinking(rollout.prompt.tokens, self._workers.chat.renderer.tokenizer)
+            samples = [describe_sample(rollout.prompt, index, each, opened) for index, each in enumerate(episodes)]
             self._folder.append(samples)
             self._done[prompt.id] = samples
             self._on_progress(len(self._done), len(self._plan.prompts))

@@ -19,7 +19,7 @@ MEANS = ("mean_reward", "mean_tokens")
 Problems = Mapping[str, Sequence[SampleLine]]
 
 
-def describe_sample(prompt: Prompt, index: int, episode: Episode) -> SampleLine:
+def describe_sample(prompt: Prompt, index: int, episode: Episode, opened_thinking: bool = False) -> SampleLine:
     sample = {
         "id": prompt.id,
         "sample": index,
@@ -27,7 +27,7 @@ def describe_sample(prompt: Prompt, index: int, episode: Episode) -> SampleLine:
         "ground_truth": prompt.ground_truth,
         "verifier": list(prompt.verifiers),
         "completion": episode.text,
-        "answer": _answer(prompt, episode.text),
+        "answer": _answer(prompt, "<think>" + episode.text if opened_thinking else episode.text),
         "correct": episode.correct,
         "reward": episode.reward,
         "truncated": episode.completion.truncated,
@@ -35,8 +35,11 @@ def describe_sample(prompt: Prompt, index: int, episode: Episode) -> SampleLine:
         "scored": episode.has_reward,
         "tokens": list(episode.completion.tokens),
     }
+    # With these two, `olmo-rl score` can grade the sample again.
+    if opened_thinking:
+        sample["opened_thinking"] = True
     if prompt.columns and not all(needs_answer([name]) for name in prompt.verifiers):
-        sample["columns"] = dict(prompt.columns)  # So that `olmo-rl score` can grade the sample again.
+        sample["columns"] = dict(prompt.columns)
     if episode.turns:
         sample["turns"] = len(episode.turns)
         sample["transcript"] = [dict(message) for message in episode.transcript]

@@ -4,6 +4,8 @@ A policy may write anything, so each search here takes time in proportion to the
 """
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from olmo_rl.rewards.equivalence.notation import spelling, tidy
 from olmo_rl.rewards.equivalence.plain import MAX_ANSWER_SIZE, plain_number, words
@@ -17,6 +19,14 @@ _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(-])")  # and not the power in 2**
 _IN_PROSE = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\\frac\{\d+\}\{\d+\}|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:/\d+)?|(?<![\w.])\.\d+)"
 )
+_PROMPT_TAIL = 16
+"""How many of a prompt's last tokens are searched for a <think> tag."""
+
+
+def opens_thinking(prompt_tokens: Sequence[int], tokenizer: Any) -> bool:
+    """Whether the reply begins inside a <think> block. Only the very end counts: a prompt may well speak of the tag."""
+    tail = tokenizer.decode(list(prompt_tokens[-_PROMPT_TAIL:]), skip_special_tokens=False)
+    return tail.rstrip().endswith("<think>")
 
 
 def answer_element(text: str) -> str | None:

@@ -16,9 +16,6 @@ from olmo_rl.types import NO_VERDICT, Completion, Episode, Prompt
 
 log = logging.getLogger(__name__)
 
-_PROMPT_TAIL = 16
-"""How many of a prompt's last tokens are searched for a <think> tag."""
-
 
 class Scorer:
     """Scores groups, any number at once, on one event loop.
@@ -97,11 +94,7 @@ class Scorer:
         return not self.settings.require_format or answers.answer_element(text) is not None
 
     def _opens_thinking(self, prompt: Prompt) -> bool:
-        if self._tokenizer is None:
-            return False
-        # Only the very end counts: a prompt may well speak of <think> tags.
-        tail = self._tokenizer.decode(list(prompt.tokens[-_PROMPT_TAIL:]), skip_special_tokens=False)
-        return tail.rstrip().endswith("<think>")
+        return self._tokenizer is not None and answers.opens_thinking(prompt.tokens, self._tokenizer)
 
     async def _verify(self, name: str, prompt: Prompt, attempts: list[Attempt]) -> Sequence[Verdict]:
         verifier = await self.registry.started(name)

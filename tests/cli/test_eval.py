@@ -150,3 +150,11 @@ def test_an_evaluation_keeps_the_date_on_which_it_began(data, monkeypatch, capsy
         assert main([*command, "--template-variable", "mood=false"]) == 0
         assert json.loads(capsys.readouterr().out)["settings"]["date"] == "2025-01-31"
     assert len(os.listdir("evals")) == 1
+
+
+def test_a_guess_in_thinking_that_the_prompt_opened_is_no_answer_here_or_in_score(data, monkeypatch, capsys):
+    monkeypatch.setattr("olmo_rl.chat.renderer.PromptRenderer.reply_text", lambda *_: "Maybe \\boxed{1}. Or")
+    assert main(["eval", "tiny", *data, "--max-tokens=2", "--chat-template=role_tags_think", "--out=a"]) == 0
+    assert json.loads(capsys.readouterr().out)["no_answer_rate"] == 1
+    assert main(["score", "a/samples.jsonl"]) == 0
+    assert "0 of 4 correct" in capsys.readouterr().err
