@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
     if args.compare:
         EvalFolder(args.compare).finished_samples()
     if not args.data and EvalFolder(Path(args.models[0])).summary() is not None:
-        if args.overrides:
-            raise UsageError(f"{args.models[0]} is a finished evaluation, so {args.overrides[0]} changes nothing.")
+        if idle := [*_sampling_flags(args), *args.overrides]:
+            raise UsageError(f"{args.models[0]} is a finished evaluation, so {idle[0]} changes nothing.")
         evaluations = [(name, "", Path(name)) for name in args.models]
     else:
         for data in args.data:
@@ -73,6 +73,15 @@ def run(args: argparse.Namespace) -> int:
     if any(each.get("unscored_samples") == each["problems"] * each["samples"] for each in summaries):
         raise RunError("No sample could be scored. Mend the verifier or the environment, and choose another --out.")
     return 0
+
+
+def _sampling_flags(args: argparse.Namespace) -> list[str]:
+    """The options that are not at their defaults, but for --compare."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = vars(parser.parse_args(["--", *args.models]))
+    changed = [name for name, default in defaults.items() if name != "compare" and getattr(args, name) != default]
+    return [f"--{name.replace('_', '-')}" for name in changed]
 
 
 def _summaries_by_set(evaluations: list[tuple[str, str, Path]], baseline: Path | None) -> list[dict[str, Any]]:

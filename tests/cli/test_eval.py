@@ -65,6 +65,7 @@ def test_a_folder_is_evaluated_compared_and_never_mistaken_for_another(data, cap
     assert json.loads(out)["comparison"]["avg_at_k"]["difference"] == 1 and "+100.0 points" in err
     assert main(["eval", "a", "--compare", str(next(Path("evals").iterdir()))]) == 0
     assert json.loads(capsys.readouterr().out)["comparison"]["avg_at_k"]["difference"] == -1
+    assert main(["eval", "a", "--samples", "8"]) == 2 and "--samples changes nothing" in capsys.readouterr().err
 
     os.utime("model/model.safetensors", (0, 0))
     assert main(command) == 2 and "differs in: model" in capsys.readouterr().err
