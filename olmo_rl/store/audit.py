@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.store.audit_samples import SampleAudit
+from olmo_rl.store.ending import Outcome, read_ending
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
 from olmo_rl.store.integrity import find_damage
 from olmo_rl.store.metrics import read_metrics
@@ -55,17 +56,27 @@ class _RunAudit:
         logged = {row.get(metric_names.STEP, 0) for row in read_metrics(folder.metrics)}
         # A step writes its witness record, its rollouts, its metrics and its checkpoint, in that order. So each of
         # these proves that those before it were written, and a kill can leave only the last step unfinished.
-        verdict.steps = max([*folder.rollout_steps(), *logged, *checkpoints], default=0)
+        finished_at = self._finished_at()
+        verdict.steps = max([*folder.rollout_steps(), *logged, *checkpoints, finished_at])
         while folder.witness(verdict.steps + 2).exists():
             verdict.steps += 1
         for step in range(verdict.steps + 1):
             if step:
                 self._collect(f"step {step}", self._check_step(step))
-            if 0 < step < verdict.steps and step not in logged:
+            if step and step not in logged and (step < verdict.steps or step == finished_at):
                 verdict.problems.append(f"step {step}: {folder.metrics} has no row for it")
             if step in checkpoints:
                 self._collect(f"checkpoint of step {step}", self._check_checkpoint(step))
         return verdict
+
+    def _finished_at(self) -> int:
+        """The last step of a run that says that it finished, and so left no step half written. Otherwise 0."""
+        try:
+            ending = read_ending(self._folder.path)
+        except UsageError as error:
+            self._verdict.problems.append(str(error))
+            return 0
+        return ending.step if ending is not None and ending.outcome == Outcome.FINISHED else 0
 
     def _collect(self, place: str, problems: Iterator[str]) -> None:
         """A record that cannot be read is one more problem."""

@@ -23,7 +23,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
                 # Drop the last value, and try again.
                 head, separator, _ = line.rpartition(', "')
                 line = head + "}" if separator else ""
-    return rows
+    # Damage may also leave valid JSON that is no step's row. The audit reports the step that then has none.
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
 
 class MetricsWriter:

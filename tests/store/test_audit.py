@@ -124,6 +124,16 @@ def keep_only_the_witness(folder):
     folder.metrics.write_text("")
 
 
+def keep_only_the_ending(folder):
+    keep_only_the_witness(folder)
+    remove("witness")(folder)
+
+
+def spoil_the_last_row(folder):
+    rows = folder.metrics.read_text().splitlines()
+    folder.metrics.write_text("\n".join([*rows[:-1], "[3]"]))
+
+
 def zero_a_block_of_the_weights(folder):
     file = max(folder.checkpoint(3).glob("model_and_optim/*.distcp"), key=lambda path: path.stat().st_size)
     content = file.read_bytes()
@@ -144,6 +154,8 @@ def zero_a_block_of_the_weights(folder):
         (remove("*/step000003.*", "step*"), "step 3: .* missing or damaged"),
         (keep_only_the_witness, "step 1: .* missing or damaged"),
         (lambda folder: folder.metrics.write_text(""), "step 1: .* has no row"),
+        (keep_only_the_ending, "step 1: .* missing or damaged"),
+        (spoil_the_last_row, "step 3: .* has no row"),
         (remove(f"step3/{LEDGER_FILE}"), "checkpoint of step 3: .* missing or damaged"),
         (zero_a_block_of_the_weights, "checkpoint of step 3: it is damaged"),
     ],
