@@ -19,7 +19,10 @@ Changes = dict[str, list[Any]]
 """The old and the new value of each key that differs."""
 
 _NOT_SETTINGS = ("format", "trainer.save_folder")
-_FOR_TRAINING = ("train_module.", "data_loader.", "eval.")
+_FOR_TRAINING = (
+    *("train_module.", "data_loader.", "eval."),
+    *("model.float32_head", "model.routing_replay", "dataset.add_bos", "dataset.date"),
+)
 _FOR_THE_MACHINE = ("data_loader.engine.", "train_module.watchdog_seconds")
 
 

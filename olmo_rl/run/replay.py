@@ -28,7 +28,7 @@ from olmo_rl.train.loaders.replay import ReplayDataLoader
 log = logging.getLogger(__name__)
 
 FORMAT: Format[dict[str, Any]] = Format()
-_SHAPES_THE_UPDATE = ("train_module.", "threads", "trainer.steps_to_skip", "data_loader.max_tokens")
+_SHAPES_THE_UPDATE = ("model.", "train_module.", "threads", "trainer.steps_to_skip", "data_loader.max_tokens")
 _ONLY_FOR_SAMPLING = ("data_loader.", "dataset.", "eval.")
 
 
@@ -99,6 +99,8 @@ def _plan_legs(source: RunFolder, record: RunRecord) -> list[_Leg]:
         config = stage_config(source, record, stage)
         assert isinstance(config, RunConfig)
         config.trainer.callbacks = callbacks
+        # Every stage had the same weights, and only the last knows where they are now.
+        config.model = config.model.replace(name=latest.model.name, revision=latest.model.revision)
         if stage.precision is not None and config.train_module.dtype() != compute_dtype(stage.precision):
             config.train_module.precision = stage.precision  # `auto` chose otherwise on the run's machine.
         if legs and _trains_alike(legs[-1].config, config):

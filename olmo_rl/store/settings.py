@@ -16,7 +16,7 @@ def check_settings(saved: dict[str, Any], current: dict[str, Any]) -> None:
         if now == was or (key in _MAY_GROW and now > was):
             continue
         if key == "dataset":
-            changes.append("dataset (other prompts, or another template)")
+            changes.append("dataset (other prompts or answers, or another template)")
         else:
             changes.append(f"{key} ({was!r}, now {now!r})")
     if changes:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from olmo_rl.nn.tiny import tiny_folder
+from olmo_rl.run.replay import _plan_legs
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.run_record import read_run_record
 from tests.jobs import Job, assert_whole, metric, same_weights, train_tiny
@@ -67,12 +68,25 @@ def test_a_replay_follows_the_history_from_any_directory(project, tmp_path, monk
     assert_whole(tmp_path / "again", 4)
 
 
+def test_a_replay_keeps_stages_apart_that_differ_only_in_how_the_model_computes(project):
+    folder = RunFolder(project / "run")
+    record = read_run_record(folder)
+    first, second = record.history
+    first.config = second.config | {"model": second.config["model"] | {"float32_head": True}}
+    legs = _plan_legs(folder, record)
+    assert [(leg.last_step, leg.config.model.float32_head) for leg in legs] == [(2, True), (4, False)]
+
+
 def test_a_model_is_known_by_its_weights_and_not_by_its_name(project):
     run = project / "run"
     (project / "base").rename(project / "renamed")
     flags = ["train", run / "config.json", "--steps=5", f"--model={project}/renamed/."]
     Job(run, *flags).succeed()
     assert_whole(run, 5)
+    job = Job(run, *flags, "--model.float32_head=true")
+    assert job.wait() == [2] and "would have no effect" in job.output()
+    Job(project / "again", "replay", run).succeed()  # Its earlier stages knew the model by a name that is gone.
+    assert metric(project / "again", "lr") == metric(run, "lr")
 
     weights = project / "renamed" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
