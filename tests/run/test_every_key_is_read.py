@@ -109,6 +109,13 @@ def test_a_setting_that_another_idles_is_named(capsys, flag):
     assert f"warning: {flag.partition('=')[0]} has no effect" in capsys.readouterr().err
 
 
+def test_a_verifier_that_no_row_names_is_named(tmp_path, capsys):
+    flags = ["--steps=0", f"--save-folder={tmp_path}", "--data_loader.rewards.verifiers.format.weight=0.5"]
+    assert main(["train", "tiny", *flags]) == 0
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "has no effect" in line]
+    assert "verifiers.format has no effect: the rows are graded by digits" in warning
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_recipe_has_an_idle_setting(caplog, name):
     warn_of_idle_settings(olmo_rl.load_recipe(name))
