@@ -5,6 +5,7 @@ import contextlib
 
 from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
+from olmo_rl.run.logs import printable
 
 EXAMPLE = "olmo-rl audit runs/tiny"
 
@@ -24,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{args.run} did not sample rollouts, so there is nothing to audit.")
     verdict = audit(folder)
     with contextlib.suppress(BrokenPipeError):  # The status is the verdict, whatever became of the output.
-        print(*verdict.problems, verdict.summary(), sep="\n", flush=True)
+        print(*map(printable, verdict.problems), verdict.summary(), sep="\n", flush=True)
     return 1 if verdict.problems else 0

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from olmo_rl.errors import UsageError
+from olmo_rl.run.logs import printable
 
 if TYPE_CHECKING:
     from olmo_rl.recipes.open_instruct.translate import Translation
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from olmo_rl.run.config import FORMAT
 
     _validate(translation)
-    print("\n".join(translation.report()), file=sys.stderr)
+    print(printable("\n".join(translation.report())), file=sys.stderr)
     print(yaml.safe_dump({"format": FORMAT.version} | translation.data, sort_keys=False), end="")
 
 

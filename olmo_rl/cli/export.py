@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from olmo_rl.run.logs import printable
+
 EXAMPLE = "olmo-rl export runs/quickstart my-model"
 
 
@@ -18,4 +20,4 @@ def run(args: argparse.Namespace) -> None:
     from olmo_rl.run.export import export_run
 
     checkpoint = export_run(args.run, args.out, merge=args.merge, base=args.base)
-    print(f"Exported {checkpoint} to {args.out}.", file=sys.stderr)
+    print(printable(f"Exported {checkpoint} to {args.out}."), file=sys.stderr)

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from olmo_rl.run.logs import printable
+
 EXAMPLE = "olmo-rl report runs/quickstart runs/quickstart-cispo"
 
 
@@ -16,4 +18,4 @@ def run(args: argparse.Namespace) -> None:
 
     out = args.out or args.runs[0] / "report.html"
     write_report(args.runs, out)
-    print(out)
+    print(printable(str(out)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import signal
 import sys
 import tempfile
@@ -17,9 +18,12 @@ from olmo_rl.evals.plan import EvalPlan
 from olmo_rl.evals.sampling import OnProgress, evaluate
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.weights import FolderWeights
+from olmo_rl.notices import NOTICE
 from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.rollout.service import RolloutService
 from olmo_rl.store.files import lock_folder
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -39,9 +43,7 @@ def evaluate_model(
         def on_wait(needs_weights: bool) -> None:
             if signals:
                 folders = ", ".join(map(str, plans))
-                print(
-                    f"Interrupted. Every token is saved in {folders}; run the same command to go on.", file=sys.stderr
-                )
+                log.log(NOTICE, f"Interrupted. Every token is saved in {folders}; run the same command to go on.")
                 raise SystemExit(128 + signals[0])
             if needs_weights:
                 service.publish(weights)

@@ -164,3 +164,12 @@ def test_records_that_disagree_fail(tmp_path, clean_run, tamper, finding):
     folder = RunFolder(shutil.copytree(clean_run, tmp_path / "run"))
     tamper(folder)
     assert any(re.match(finding, problem) for problem in audit(folder).problems)
+
+
+def test_no_command_prints_an_escape_code_of_a_folders_name(tmp_path, clean_run, capsys):
+    run = shutil.copytree(clean_run, tmp_path / "r\x1b[2Jun")
+    RunFolder(run).witness(1).unlink()
+    for command in (["audit", run], ["report", run], ["export", run, run / "out"]):
+        main(list(map(str, command)))
+        printed = "".join(capsys.readouterr())
+        assert "r\\x1b[2Jun" in printed and "\x1b" not in printed
