@@ -11,9 +11,11 @@ from olmo_core.distributed.utils import get_rank
 from olmo_core.train.callbacks import Callback, WandBCallback
 
 from olmo_rl.errors import UsageError, require_extra
+from olmo_rl.store.ending import Outcome
 from olmo_rl.store.files import write_atomically
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.run_record import read_run_record
+from olmo_rl.train.base_module import LearnerTrainModule
 
 _KEY = "WANDB_API_KEY"
 _STEP = "training_step"
@@ -39,7 +41,10 @@ def _enabled(callbacks: Mapping[str, Callback]) -> WandBCallback | None:
 
 @dataclass
 class WandBRunCallback(Callback):
-    """Goes beside a `WandBCallback`, and does nothing unless that is enabled."""
+    """Goes beside a `WandBCallback`, and does nothing unless that is enabled.
+
+    trainer.add_callback("wandb_run", WandBRunCallback(config={"lr": 1e-6}))
+    """
 
     priority: ClassVar[int] = WandBCallback.priority + 1
 
@@ -118,7 +123,9 @@ class WandBRunCallback(Callback):
         self._finish(exit_code=1)
 
     def close(self) -> None:
-        self._finish(exit_code=int(getattr(self.trainer.train_module, "outcome", None) == "failed"))
+        module = self.trainer.train_module
+        has_failed = isinstance(module, LearnerTrainModule) and module.supervisor.ending.outcome == Outcome.FAILED
+        self._finish(exit_code=int(has_failed))
 
     def _finish(self, exit_code: int) -> None:
         """Ahead of the stock callback, which passes an argument that wandb no longer takes."""

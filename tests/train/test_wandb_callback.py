@@ -57,6 +57,18 @@ def test_what_is_missing_is_named_before_the_model_loads(tmp_path, monkeypatch, 
     assert message in capsys.readouterr().err
 
 
+def test_a_run_that_saves_and_fails_is_failed_there_too(tmp_path, monkeypatch):
+    wandb, exit_codes = pytest.importorskip("wandb"), []
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr(wandb, "finish", lambda exit_code=None, **_: exit_codes.append(exit_code))
+    (tmp_path / "mine.py").write_text("def never(completion, ground_truth):\n    return 0.0\n")
+    flags = [f"--data_loader.rewards.verifiers.digits={tmp_path}/mine.py:never", "--data_loader.max_useless_groups=1"]
+    assert (
+        main(["train", "tiny", ENABLED, "--data_loader.active_sampling", *flags, f"--save-folder={tmp_path}/run"]) == 1
+    )
+    assert exit_codes[0] == 1
+
+
 def test_a_branch_does_not_log_to_its_parents_run(tmp_path):
     callback = WandBRunCallback()
     callback.trainer = SimpleNamespace(save_folder=tmp_path)
