@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.distributed.driver import check_driver
 from olmo_rl.errors import RunError
 from olmo_rl.run.process import join_ranks
@@ -70,13 +71,11 @@ def try_collective() -> str:
 
 def try_save_folder(folder: Path, checkpoint_bytes: int) -> str:
     """It can be written and locked, every rank sees it, and it has room. A run that is in it is not disturbed."""
-    rank = dist.get_rank() if dist.is_initialized() else 0
+    control = ControlGroup()
+    rank = control.rank
     # A folder that does not exist yet would be made in its nearest parent.
     nearest = next(path for path in [folder, *folder.absolute().parents] if path.exists())
-    names = [f".doctor-{uuid.uuid4().hex}"]
-    if dist.is_initialized():
-        dist.broadcast_object_list(names)
-    probe = nearest / names[0]
+    probe = nearest / control.broadcast(f".doctor-{uuid.uuid4().hex}")
     try:
         if rank == 0:
             lock_folder(probe, "check", "--save-folder").release()

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.distributed.control import ControlGroup
 from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.protocol import Request, Sampling
 from olmo_rl.errors import RunError
@@ -30,6 +30,7 @@ class EngineTrial:
 
     def __init__(self, config: RunConfig, learner: Learner, dataset: PromptDataset) -> None:
         self._config, self._learner = config, learner
+        self._control = ControlGroup()
         # An engine that fails here must be reported, not replaced.
         self._engine_config = config.data_loader.engine.replace(verify_weights=True, max_restarts=0)
         # The pool gives each request to the engine with the least to do, so each engine gets one.
@@ -39,7 +40,7 @@ class EngineTrial:
 
     def start(self) -> str:
         config, model = self._config, self._config.model
-        if not dist.is_initialized() or dist.get_rank() == 0:
+        if self._control.rank == 0:
             longest_reply = max(config.data_loader.max_tokens, config.eval.max_tokens or 0, REPLY_TOKENS)
             self._pool = self._engine_config.build(
                 model.engine_config(),
@@ -77,16 +78,15 @@ class EngineTrial:
 
     def _publish_and_sample(self, version: int) -> list[Completion]:
         weights = self._learner.weights()
-        shared: list[list[Completion]] = [[]]
+        fields = []
         if self._pool is None:
             for _ in weights.tensors():
                 pass  # Gathering sharded weights takes every rank.
         else:
             self._pool.publish(version, weights)
-            shared[0] = self._loop.run(self._sample(self._pool))
-        if dist.is_initialized():
-            dist.broadcast_object_list(shared)
-        return shared[0]
+            for reply in self._loop.run(self._sample(self._pool)):
+                fields.append((list(reply.tokens), list(reply.logprobs), list(reply.versions)))
+        return [Completion(*values) for values in self._control.broadcast(fields)]
 
     async def _sample(self, pool: EnginePool) -> list[Completion]:
         sampling = Sampling(REPLY_TOKENS)

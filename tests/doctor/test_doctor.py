@@ -7,6 +7,7 @@ import pytest
 from olmo_rl.cli.main import main
 from olmo_rl.engines.embedded.engine import TorchEngine
 from olmo_rl.learner.core import Learner
+from tests.ranks import run_ranks
 
 LINKS = [
     *("driver", "kernels", "collective", "data", "learner", "save folder"),
@@ -34,6 +35,14 @@ def doctor(tmp_path, monkeypatch, capsys):
 def test_every_link_holds_on_a_cpu_and_nothing_is_left(doctor, tmp_path):
     assert doctor()["name"] == LINKS[-1]
     assert not list(tmp_path.iterdir())
+
+
+def examine_on_each_rank(folder):
+    return main(["doctor", "tiny", f"--save-folder={folder}"])
+
+
+def test_every_link_holds_on_two_ranks(tmp_path):
+    assert run_ranks(examine_on_each_rank, 2, tmp_path / "run") == [0, 0]
 
 
 def test_a_reward_model_needs_no_engine(doctor, tmp_path):
