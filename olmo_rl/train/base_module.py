@@ -54,7 +54,7 @@ class LearnerTrainModuleConfig(LearnerConfig):
 
 
 class LearnerTrainModule(TrainModule):
-    """A subclass supplies `train_batch` and `optim_step`. Every rank gets the whole batch; the learner shards it."""
+    """A subclass supplies `train_batch` and `optim_step`."""
 
     def __init__(self, learner: Learner, config: LearnerTrainModuleConfig) -> None:
         super().__init__()
