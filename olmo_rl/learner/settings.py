@@ -86,7 +86,11 @@ class LearnerSettings(Config):
             raise UsageError(f"max_grad_norm must be above 0, or null for no clipping, not {self.max_grad_norm}.")
         if not 0 <= getattr(self.optim, "lr", 0) < float("inf"):
             raise UsageError("optim.lr must be a number from 0 up.")
-        if issubclass(self.optim.optimizer(), SkipStepOptimizer):
+        try:
+            optimizer = self.optim.optimizer()
+        except ImportError as error:
+            raise UsageError(f"optim is a {type(self.optim).__name__}. {error}") from None
+        if issubclass(optimizer, SkipStepOptimizer):
             raise UsageError(
                 f"{type(self.optim).__name__} skips steps out of the witness's sight. Use its plain form, such as "
                 "AdamWConfig: a step with a non-finite gradient is skipped in any case."

@@ -1,13 +1,14 @@
 import dataclasses
 import gc
 import math
+import sys
 
 import numpy as np
 import pytest
 import torch
 from olmo_core.config import DType
 from olmo_core.distributed.parallel import DataParallelType
-from olmo_core.optim import LionConfig, SkipStepAdamWConfig
+from olmo_core.optim import LionConfig, MuonConfig, SkipStepAdamWConfig
 from olmo_core.train import train_module as upstream
 
 from olmo_rl.errors import UsageError
@@ -284,6 +285,12 @@ DDP = upstream.TransformerDataParallelConfig(DataParallelType.ddp, param_dtype=D
 def test_what_is_not_supported_is_refused_in_the_config(settings, message):
     with pytest.raises(UsageError, match=message):
         LearnerConfig(**settings).validate()
+
+
+def test_an_optimizer_whose_package_is_missing_is_a_mistake(monkeypatch):
+    monkeypatch.setitem(sys.modules, "dion", None)
+    with pytest.raises(UsageError, match=r"MuonConfig.*pip install"):
+        LearnerConfig(optim=MuonConfig()).validate()
 
 
 def test_a_saved_state_records_its_precision_and_its_checksums(tmp_path, caplog):
