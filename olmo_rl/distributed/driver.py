@@ -11,6 +11,12 @@ _LEAST_DRIVER = {12: 525, 13: 580}
 """By the major version of CUDA."""
 
 
+def check_assigned_gpus() -> None:
+    """A Beaker job with GPUs must not train on its CPUs, whatever launched it, unless it has hidden those GPUs."""
+    if (assigned := int(os.environ.get("BEAKER_ASSIGNED_GPU_COUNT") or 0)) and not _gpus_are_hidden():
+        check_driver(assigned)
+
+
 def check_driver(assigned_gpus: int = 0) -> None:
     """Raises UsageError, naming the driver and the fix, if there are GPUs here and PyTorch finds none.
 
@@ -19,12 +25,16 @@ def check_driver(assigned_gpus: int = 0) -> None:
     """
     if torch.cuda.is_available():
         return
-    if not assigned_gpus and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if not assigned_gpus and _gpus_are_hidden():
         return
     driver = _driver_version()
     if driver is None and not assigned_gpus:
         return
     raise UsageError(f"This machine has a GPU that PyTorch cannot use. {_cause_and_fix(driver, torch.version.cuda)}")
+
+
+def _gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def _driver_version() -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from olmo_core.train import Trainer
 from olmo_core.train.callbacks import Callback
 
+from olmo_rl.distributed.driver import check_assigned_gpus
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.run.idle_settings import warn_of_idle_settings
 from olmo_rl.run.loading_watch import watching_the_start
@@ -37,6 +38,7 @@ def fit(
     inherited: RunRecord | None = None,
 ) -> Trainer:
     """For a config that is validated. `build` makes its Trainer."""
+    check_assigned_gpus()
     mirror = mirror_of(config.trainer)
     if mirror is not None:
         config = config.replace(trainer=config.trainer.replace(save_folder=str(mirror.local)))

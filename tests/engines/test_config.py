@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from olmo_rl.distributed.driver import check_driver
+from olmo_rl.cli.main import main
+from olmo_rl.distributed.driver import check_assigned_gpus, check_driver
 from olmo_rl.engines import layout
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.engines.remote import host
@@ -133,6 +134,17 @@ def test_the_torch_engine_says_that_it_leaves_a_gpu_unused_unless_that_is_hidden
     assert not caplog.text
     with pytest.raises(UsageError, match="needs 580"):
         check_driver(assigned_gpus=8)
+
+
+@pytest.mark.parametrize("recipe", ["tiny", "reward-model"])
+def test_a_beaker_job_from_another_launcher_does_not_train_on_its_cpus(
+    old_driver, recipe, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("BEAKER_ASSIGNED_GPU_COUNT", "8")
+    assert main(["train", recipe, "--model=tiny", f"--save-folder={tmp_path}/run"]) == 2
+    assert "needs 580" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    check_assigned_gpus()
 
 
 def test_without_a_learner_engines_take_every_gpu_and_weights_come_over_gloo(monkeypatch):
