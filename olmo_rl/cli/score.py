@@ -107,8 +107,8 @@ async def _score_file(args: argparse.Namespace, scorer: "Scorer") -> Counter[str
     async def print_first() -> None:
         row, task = pending.popleft()
         [episode] = await task
-        counts.update({"rows": 1, "graded": episode.has_reward, "correct": episode.correct, episode.fault: 1})
-        counts.update({"reward": episode.reward})
+        counts.update(["rows", episode.fault])
+        counts.update(graded=episode.has_reward, correct=episode.correct, reward=episode.reward)
         print(json.dumps(_with_verdict(row.fields, episode), allow_nan=False))
 
     try:

@@ -82,3 +82,7 @@ def test_no_verdict_and_parts_are_shown(score):
     assert scored == {"completion": "0.5", "correct": False, "reward": 0.5, "parts": {"obey": 0.5, "passthrough": 0}}
     assert (failed["masked"], failed["fault"]) == ("no verdict", "error")
     assert not score([{"completion": "Answer: 1", "ground_truth": "1"}], "--thinking")[1][0]["correct"]
+
+
+def test_one_row_is_counted_in_numbers(score):
+    assert "1 of 1 correct." in score([{"completion": "Answer: 4", "ground_truth": 4}])[2]
