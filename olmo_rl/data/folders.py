@@ -9,8 +9,8 @@ from olmo_rl.data.files import SUFFIXES, without_suffix
 from olmo_rl.errors import UsageError, suggest
 
 _SPLIT_WORDS = {
-    "train": r"train(ing)?",
-    "test": r"test(ing|s)?",
+    "train": r"train(ing)?|trn",
+    "test": r"test(ing|s)?|tst",
     "validation": r"val(id|idation)?|dev|eval(uation|s)?|heldout|holdout|held",
 }
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json")
@@ -34,7 +34,9 @@ def choose_files(source: str, split: str | None, evaluation: bool) -> Chosen:
     known = sorted({name for file in files for name in splits_in(file.name)})
     if split is None and known:
         split = _default_split(source, files, known, evaluation)
-    if split is not None:
+    if split is None:
+        _refuse_splits_inside_words(source, files)
+    else:
         files = [file for file in files if names_split(file.name, split)]
         if not files:
             raise UsageError(f"{source} has no split '{split}'. {suggest(split, known) if known else 'Give no split.'}")
@@ -83,6 +85,16 @@ def _default_split(source: str, files: list[Path], known: list[str], evaluation:
             f"({', '.join(known)}) with `split` (--split), or name the file."
         )
     return "train"
+
+
+def _refuse_splits_inside_words(source: str, files: list[Path]) -> None:
+    """Alone, "mathtest" says no more than "contest" does. Beside "mathtrain" it is the test file."""
+    by_stem = {without_suffix(file.name).lower(): file for file in files}
+    for stem, file in by_stem.items():
+        for other in ("test", "val", "valid", "validation", "dev", "eval"):
+            twin = by_stem.get(re.sub("train(ing)?", other, stem), file)
+            if twin != file:
+                raise UsageError(f"In {source}, {listed([file, twin])} seem to be two splits. Name the file to read.")
 
 
 def _words(name: str) -> list[str]:

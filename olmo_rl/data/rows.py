@@ -75,10 +75,12 @@ def read_rows(
     label = source_label(source)
     header = _header_names(prompt_column, answer_column)
     records = Source(source, header, split=split, subset=subset, encoding=encoding, evaluation=evaluation)
+    seen_columns: set[tuple[str, ...]] = set()
     for number, original in enumerate(records, 1):
         record = original if answer_column else in_common_layout(original, verifier)
         prompt_key, messages = read_prompt(record, prompt_column)
-        if number == 1 and not answer_column:
+        if not answer_column and tuple(record.fields) not in seen_columns:
+            seen_columns.add(tuple(record.fields))
             _refuse_two_answers(record, verifier)
         grading = read_grading(record, verifier, answer_column, label)
         problem = json.dumps([messages, grading.ground_truth], sort_keys=True)

@@ -126,6 +126,7 @@ GOOD = '{"question": "q", "answer": 1}\n'
         ("a.jsonl", GOOD + r'{"question": "q", "answer": "x \ne 2"}', r"line 2: .*lost a backslash"),
         ("a.jsonl", GOOD + r'{"question": "q", "answer": "2\rho"}', r"line 2: .*lost a backslash"),
         ("a.jsonl", r'{"question": "q", "label": "algebra", "solution": "\\boxed{4}"}', r"line 1: either 'label'"),
+        ("a.jsonl", GOOD + r'{"question": "q", "label": "algebra", "solution": "4"}', r"line 2: either 'label'"),
         ("a.csv", "question,answer\nq,2-Jan\n", r"line 2: .*is a date"),
         ("a.csv", "question,answer\nq,7-\n", r"line 2: .*Write -7"),
         ("a.csv", "question,answer\nq,Mar-50\n", r"line 2: .*is a date"),

@@ -87,6 +87,7 @@ def test_a_mistyped_name_is_refused_without_asking_the_hub(source, message):
         ("algebra contest latest", "algebra contest latest", "algebra contest latest"),
         ("algebra geometry ap_test_prep", None, None),
         ("train train2 extra", None, None),
+        ("a_trn a_tst", "a_trn", "a_tst"),
         ("math_test", None, "math_test"),
         ("train_test", None, None),
     ],
@@ -117,3 +118,10 @@ def test_a_split_or_a_subset_takes_effect_or_is_refused(hub, folder, tmp_path, c
     assert answers("me/sums", split="train[1:]+test") == ["2", "3"]
     with pytest.raises(UsageError, match="no split 'tset'"):
         answers("me/sums", split="tset")
+
+
+def test_splits_inside_a_word_are_not_read_as_one_set(tmp_path):
+    for name in ("mathtrain", "mathtest"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"question": "q", "answer": name}))
+    with pytest.raises(UsageError, match="mathtrain.jsonl, mathtest.jsonl seem to be two splits"):
+        answers(tmp_path)
