@@ -86,6 +86,9 @@ class BaseRunConfig(Config, ABC):
         if self.threads is not None and self.threads < 1:
             raise UsageError("threads must be at least 1.")
         check_at_most(self, "", threads=4096)
+        for name in ("save_thread_count", "load_thread_count"):  # OLMo-core looks only at the first save or load.
+            if (count := getattr(self.trainer.checkpointer, name)) is not None and not 1 <= count <= 4096:
+                raise UsageError(f"trainer.checkpointer.{name} must be from 1 to 4,096, not {count:,}.")
 
     @abstractmethod
     def build(self) -> Trainer:

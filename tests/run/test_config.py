@@ -80,6 +80,7 @@ def test_the_quickstarts_defaults_follow_its_data_and_lora(dry_run):
         ("train tiny --train_module.epochs=1000000000", "epochs must be at most"),
         ("train tiny --eval.max_tokens=1000000000", "max_tokens must be at most"),
         ("train tiny --trainer.callbacks.export.every=-1", "or null for none"),
+        ("train tiny --trainer.checkpointer.save_thread_count=-1", "save_thread_count must be from 1"),
         ("train tiny --save-every=0", "save_interval"),
         ("train tiny --save-folder=ftp://host/run", "must be a path"),
         ("train tiny stray", "Unexpected argument 'stray'"),
