@@ -25,7 +25,10 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """One problem, ready for an engine and a verifier."""
+    """One problem, ready for an engine and a verifier.
+
+    Prompt("sum-1", tuple(tokenizer.encode("2 + 3 =")), ground_truth="5", verifiers=("math",))
+    """
 
     id: str
     """Unique in its dataset, and the same at every load."""
@@ -44,7 +47,10 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """Sampled tokens, each with the log-probability it was drawn with and the weight version that drew it."""
+    """Sampled tokens, each with the log-probability it was drawn with and the weight version that drew it.
+
+    Completion(tokens=(20, 0), logprobs=(-0.7, -0.1), versions=(3, 4), finish="stop")  # An update came in between.
+    """
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[float] = ()
@@ -67,7 +73,10 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One reply of the policy, and what the environment added after it."""
+    """One reply of the policy, and what the environment added after it.
+
+    turns = (Turn(sampled=12, added=tool_result_tokens), Turn(sampled=5))  # Of a completion of 17 tokens.
+    """
 
     sampled: int
     """How many of the episode's sampled tokens are this turn's. They follow those of the earlier turns."""
@@ -90,7 +99,11 @@ class TokenSequence:
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """One scored attempt at a prompt: a single reply, or several turns with an environment."""
+    """One scored attempt at a prompt: a single reply, or several turns with an environment.
+
+    for sequence in episode.sequences(group.prompt.tokens):
+        replies = [sequence.tokens[start:end] for start, end in sequence.spans]
+    """
 
     completion: Completion
     """All that the policy sampled, turn after turn, without the environment's tokens."""
@@ -140,7 +153,10 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The episodes of one prompt, which advantages compare with each other."""
+    """The episodes of one prompt, which advantages compare with each other.
+
+    rewards = [episode.reward for episode in group.episodes if episode.has_reward]
+    """
 
     id: int
     """Counts admissions over the whole run."""
@@ -154,7 +170,10 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Datum:
-    """One training sequence, in Tinker's shape: position i reads `model_input[:i + 1]` and predicts target i."""
+    """One training sequence, in Tinker's shape: position i reads `model_input[:i + 1]` and predicts target i.
+
+    Datum([1, 2, 3], {"target_tokens": [2, 3, 4], "weights": [0, 1, 1]})
+    """
 
     model_input: Sequence[int]
     loss_fn_inputs: Mapping[str, Any]

@@ -58,7 +58,10 @@ class PreferenceDataset:
 
 @dataclass
 class PreferenceDatasetConfig(Config):
-    """The pairs that a reward model learns from."""
+    """The pairs that a reward model learns from.
+
+    pairs = PreferenceDatasetConfig(["pairs.jsonl"], held_out=0.05).build(tokenizer)
+    """
 
     sources: list[str] = field(default_factory=list, metadata=holds(PathKind.DATA))
     """Files, folders, hub datasets or "module:function", whose rows have `chosen`, `rejected`, and perhaps a prompt

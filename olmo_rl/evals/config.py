@@ -20,7 +20,10 @@ MAX_SAMPLES = 2**16
 
 @dataclass
 class EvalConfig(Config):
-    """Evaluation during training: at step 0, every so many steps, and at the end."""
+    """Evaluation during training: at step 0, every so many steps, and at the end.
+
+    config.eval = EvalConfig({"aime": "aime2025"}, every=100, samples=32)
+    """
 
     sets: dict[str, str | SourceConfig] = field(default_factory=dict, metadata=holds(PathKind.DATA))
     """The benchmarks, by the names that their metrics and folders get. With none, nothing is evaluated."""

@@ -44,7 +44,11 @@ CustomLoss = Callable[[Sequence[Datum], list[Tensor]], tuple[Tensor, Mapping[str
 
 @dataclass(frozen=True)
 class LossResult:
-    """The same on every rank."""
+    """What a forward and backward pass gave. It is the same on every rank.
+
+    result = learner.forward_backward(data, "cross_entropy")
+    mean_loss = result.loss / len(data)
+    """
 
     loss: float
     logprobs: list[Tensor]
@@ -56,7 +60,11 @@ class LossResult:
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """What an optimizer step did. It is the same on every rank.
+
+    if (result := learner.optim_step()).skipped:
+        print("Not finite:", result.culprits)
+    """
 
     grad_norm: float
     """Before clipping."""

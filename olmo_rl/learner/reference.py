@@ -23,7 +23,10 @@ from olmo_rl.types import Datum
 
 @dataclass
 class ReferenceConfig(Config):
-    """Under LoRA the reference is the policy with its adapters off. Otherwise it is a copy of the starting model."""
+    """Under LoRA the reference is the policy with its adapters off. Otherwise it is a copy of the starting model.
+
+    reference_logprobs = ReferenceConfig().build(learner).forward(data)
+    """
 
     update_every: int | None = None
     """Move the copy towards the policy every this many steps. Unset, it stays frozen."""

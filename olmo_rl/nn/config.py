@@ -17,7 +17,10 @@ from olmo_rl.store.path_fields import PathKind, holds
 
 @dataclass
 class LoraConfig(Config):
-    """Low-rank adapters. The model's own weights stay frozen."""
+    """Low-rank adapters. The model's own weights stay frozen.
+
+    ModelConfig("Qwen/Qwen3-4B", lora=LoraConfig(rank=16))
+    """
 
     rank: int = 32
     """The rank of each adapter."""

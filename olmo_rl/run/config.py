@@ -101,7 +101,10 @@ class BaseRunConfig(Config, ABC):
 
 @dataclass(kw_only=True)
 class RunConfig(BaseRunConfig):
-    """A reinforcement-learning run."""
+    """A reinforcement-learning run.
+
+    start_run(RunConfig(model=ModelConfig("Qwen/Qwen3-0.6B"), dataset=PromptDatasetConfig(["gsm8k"])))
+    """
 
     dataset: PromptDatasetConfig
     """The prompts to train on."""

@@ -16,7 +16,10 @@ from olmo_rl.train.wandb_callback import WandBRunCallback, check_wandb
 
 @dataclass(kw_only=True)
 class RewardModelRunConfig(BaseRunConfig):
-    """A run that trains a reward model on preference pairs."""
+    """A run that trains a reward model on preference pairs.
+
+    start_run(RewardModelRunConfig(model=ModelConfig("tiny"), dataset=PreferenceDatasetConfig(["pairs.jsonl"])))
+    """
 
     dataset: PreferenceDatasetConfig
     """The pairs, and the share that is held out."""

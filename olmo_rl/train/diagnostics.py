@@ -249,7 +249,10 @@ def _rise(rows: Rows, name: str) -> float:
 
 @dataclass
 class DiagnosticsCallback(Callback):
-    """Logs each check's warning once, on rank 0. It needs a `RolloutDataLoader`."""
+    """Logs each check's warning once, on rank 0. It needs a `RolloutDataLoader`.
+
+    trainer.add_callback("diagnostics", DiagnosticsCallback())
+    """
 
     def pre_train(self) -> None:
         self._checks: list[Check] = []

@@ -11,7 +11,10 @@ from olmo_rl.train.base_module import LearnerTrainModule
 
 @dataclass
 class ExportCallback(Callback):
-    """Writes `hf/step{N}` in the save folder. Adapters are merged."""
+    """Writes `hf/step{N}` in the save folder. Adapters are merged.
+
+    config.trainer.callbacks["export"] = ExportCallback(every=100)
+    """
 
     every: int | None = None
     """Steps between exports."""

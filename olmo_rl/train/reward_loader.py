@@ -13,7 +13,10 @@ from olmo_rl.train.loaders.epochs import EpochDataLoader
 
 @dataclass
 class PreferenceDataLoaderConfig(Config):
-    """The batches that a reward model trains on."""
+    """The batches that a reward model trains on.
+
+    loader = PreferenceDataLoaderConfig(pairs_per_step=32).build(pairs, dp_process_group=module.dp_process_group)
+    """
 
     pairs_per_step: int = 16
     """Over all ranks. An epoch's last batch may be smaller."""

@@ -31,7 +31,10 @@ _EVAL_PAIRS = 256
 
 @dataclass
 class RewardTrainModuleConfig(LearnerTrainModuleConfig):
-    """Trains a scalar head, and the model under it, to score chosen replies above rejected ones."""
+    """Trains a scalar head, and the model under it, to score chosen replies above rejected ones.
+
+    module = RewardTrainModuleConfig(centering=0.01).build(ModelConfig("tiny"))
+    """
 
     margin: float = 0.0
     """How far ahead a chosen reply should be. A pair's own `margin` is added to it."""

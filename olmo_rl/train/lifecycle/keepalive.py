@@ -10,7 +10,10 @@ KEEPALIVE_METRIC = "_metrics_keepalive"
 
 @dataclass
 class KeepaliveCallback(Callback):
-    """The Trainer skips the metric exchange on a rank that has recorded nothing, and its peers then wait for ever."""
+    """The Trainer skips the metric exchange on a rank that has recorded nothing, and its peers then wait for ever.
+
+    trainer.add_callback("keepalive", KeepaliveCallback())  # Our own train modules add it themselves.
+    """
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         # `pre_step` runs on every rank at every step, trained or skipped, and before any save.
