@@ -84,8 +84,12 @@ class LearnerSettings(Config):
             raise UsageError(f"pack_tokens must be at least 1, not {self.pack_tokens}.")
         if self.max_grad_norm is not None and not self.max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be above 0, or null for no clipping, not {self.max_grad_norm}.")
-        if not 0 <= getattr(self.optim, "lr", 0) < float("inf"):
-            raise UsageError("optim.lr must be a number from 0 up.")
+        for name in ("lr", "eps", "weight_decay"):
+            value = getattr(self.optim, name, 0)
+            if isinstance(value, int | float) and not 0 <= value < float("inf"):
+                raise UsageError(f"optim.{name} must be a number from 0 up.")
+        if not all(0 <= beta < 1 for beta in getattr(self.optim, "betas", None) or ()):
+            raise UsageError("Each of optim.betas must be at least 0 and below 1.")
         try:
             optimizer = self.optim.optimizer()
         except ImportError as error:

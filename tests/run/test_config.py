@@ -81,6 +81,8 @@ def test_the_quickstarts_defaults_follow_its_data_and_lora(dry_run):
         ("train tiny --eval.max_tokens=1000000000", "max_tokens must be at most"),
         ("train tiny --trainer.callbacks.export.every=-1", "or null for none"),
         ("train tiny --trainer.checkpointer.save_thread_count=-1", "save_thread_count must be from 1"),
+        ("train tiny --train_module.optim.weight_decay=-1", "optim.weight_decay must be a number from 0 up"),
+        ("train tiny --train_module.optim.betas=[0.9,1.5]", "optim.betas must be"),
         ("train tiny --save-every=0", "save_interval"),
         ("train tiny --save-folder=ftp://host/run", "must be a path"),
         ("train tiny stray", "Unexpected argument 'stray'"),
