@@ -54,6 +54,17 @@ _FOR_A_POLICY = [
         "while data_loader.rewards.overlong_tokens is 0",
     ),
     _Rule(
+        "data_loader.max_turns data_loader.max_tool_* data_loader.max_output_tokens data_loader.call_seconds "
+        "data_loader.tool_* data_loader.describe_tools",
+        lambda run: not run.data_loader.has_turns,
+        "without data_loader.tools, mcp_servers or env",
+    ),
+    _Rule(
+        "data_loader.rewards.judge.*",
+        lambda run: run.data_loader.rewards.judge.model is None,
+        "without data_loader.rewards.judge.model",
+    ),
+    _Rule(
         "data_loader.engine.gpu_memory data_loader.engine.vllm_args",
         lambda run: run.data_loader.engine.kind != "vllm",
         "unless data_loader.engine.kind is vllm",

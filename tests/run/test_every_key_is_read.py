@@ -102,6 +102,8 @@ def test_a_key_that_nothing_reads_would_be_found():
         "data_loader.rewards.overlong_penalty=3",
         "data_loader.engine.gpu_memory=0.5",
         "trainer.load_optim_state=true",
+        "data_loader.max_turns=3",
+        "data_loader.rewards.judge.temperature=1",
     ],
 )
 def test_a_setting_that_another_idles_is_named(capsys, flag):
