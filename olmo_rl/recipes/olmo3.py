@@ -92,6 +92,7 @@ def rlzero_general() -> RunConfig:
     """A judge scores every reply."""
     data = SourceConfig("hamishivi/rlvr_general_mix", count=13314)
     config = _open_ended_rlzero("olmo3-7b-rlzero-general", data, template="chatml_think")
+    config.eval = EvalConfig()  # No benchmark stands for this domain.
     return _with_judge(override(config, {"data_loader.stop_strings": ["</answer>"]}))
 
 
