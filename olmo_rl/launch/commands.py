@@ -10,6 +10,7 @@ from olmo_rl.errors import UsageError
 from olmo_rl.launch.node.manifest import Judge
 from olmo_rl.run.codec import encode
 from olmo_rl.run.config import BaseRunConfig, RunConfig
+from olmo_rl.run.launch_config import JudgeServerConfig
 
 _JUDGE_ARGS_OF_OURS = ("model", "host", "port", "api_key", "tensor_parallel_size", "served_model_name")
 # How many engines there are, and where, follows from the evaluation's own node.
@@ -17,7 +18,7 @@ _ENGINE_KEYS_OF_TRAINING = ("count", "ray", "ray_address", "take_turns", "gpu_me
 
 
 def judge_server(config: BaseRunConfig) -> Judge | None:
-    server = config.launch.judge
+    server: JudgeServerConfig | None = config.launch.judge
     if server is None:
         return None
     settings = config.data_loader.rewards.judge if isinstance(config, RunConfig) else None
