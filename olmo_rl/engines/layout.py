@@ -99,7 +99,7 @@ def remote_pool(
         on_gpu=on_gpu,
         transport=transport,
         sleeps=shares_gpu,
-        gpu_memory=config.gpu_memory or (0.4 if shares_gpu else 0.9),
+        gpu_memory=config.memory_share(shares_gpu),
         verify_weights=config.verify_weights,
         vllm_args=config.vllm_args,
     )

@@ -85,6 +85,10 @@ class EngineSettings(Config):
         if self.ray_address is not None:
             parse_address(self.ray_address)
 
+    def memory_share(self, shares_gpu: bool) -> float:
+        """`gpu_memory`, or its default."""
+        return self.gpu_memory or (0.4 if shares_gpu else 0.9)
+
     @property
     def uses_ray(self) -> bool:
         return self.ray or self.ray_address is not None

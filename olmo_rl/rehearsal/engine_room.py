@@ -44,7 +44,7 @@ def engine_room(config: RunConfig, model: Architecture, *, shares_gpu: bool) -> 
     if model.tied and config.model.lora is not None and config.model.lora.unembedding:
         parameters += model.vocab_size * model.width
     weights = item_bytes * parameters / engine.tensor_parallel
-    allowed = (engine.gpu_memory or (0.4 if shares_gpu else 0.9)) * config.launch.gpu_gib * GIB
+    allowed = engine.memory_share(shares_gpu) * config.launch.gpu_gib * GIB
     # With more GPUs than key heads, vLLM copies the heads.
     layer_bytes = 2 * item_bytes * model.head_size * max(1, model.key_heads // engine.tensor_parallel)
 
