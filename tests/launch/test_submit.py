@@ -302,6 +302,25 @@ def test_a_pin_gives_way_to_the_users_version(launch, beaker):
     assert b"sympy==" not in pins and b"tqdm==" in pins
 
 
+@pytest.mark.parametrize(
+    ("flags", "package"),
+    [
+        (["--data=reasoning-gym:countdown"], b"reasoning-gym"),
+        (["--data_loader.mcp_servers=[http://127.0.0.1:9/mcp]", "--data_loader.max_turns=2"], b"mcp"),
+    ],
+)
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_job_installs_what_its_data_and_tools_need(launch, beaker, flags, package, gpus):
+    launch("tiny", WEKA, f"--launch.gpus={gpus}", *flags)
+    assert package in archive_of(beaker)["requirements.txt"]
+
+
+def test_a_job_with_no_extra_gets_what_only_linux_needs(launch, beaker):
+    launch("tiny", WEKA, "--launch.gpus=0")
+    requirements = archive_of(beaker)["requirements.txt"]
+    assert b"landlock" in requirements and b"vllm" not in requirements and b"reasoning" not in requirements
+
+
 def test_beakers_other_settings(launch, beaker):
     flags = ["--launch.timeout=1d12h", "--launch.shared_memory=64GiB", "--launch.hostnames=[ceres-1,ceres-2]"]
     launch(QWEN, *flags, "--launch.description=Try 2", "--launch.min_runtime=90 min", "--launch.auto_resume=false")
