@@ -2,6 +2,7 @@
 
 import logging
 
+import torch._functorch.config
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 
@@ -12,6 +13,11 @@ CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside an activation-checkpointing wrapper, or the module itself."""
     return getattr(module, CHECKPOINT_WRAPPER) if isinstance(module, ActivationWrapper) else module
+
+
+def let_the_budget_ignore_meshes() -> None:
+    """An activation budget refuses objects of unknown size. Ours are meshes and groups, which hold no tensor."""
+    torch._functorch.config.unsafe_treat_script_objects_as_zero_size = True
 
 
 def hush_checkpoint_policy_warning() -> None:

@@ -9,7 +9,12 @@ from olmo_core.utils import mark_dynamic
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from olmo_rl.nn._upstream import CHECKPOINT_WRAPPER, hush_checkpoint_policy_warning, unwrapped
+from olmo_rl.nn._upstream import (
+    CHECKPOINT_WRAPPER,
+    hush_checkpoint_policy_warning,
+    let_the_budget_ignore_meshes,
+    unwrapped,
+)
 from olmo_rl.nn.architecture import transformer_config
 from olmo_rl.nn.attention import PackedAttention
 from olmo_rl.nn.config import LoraConfig
@@ -109,6 +114,7 @@ class PackedTransformer(Transformer):
         if _VARYING_NUMBERS not in torch.compiler.config.dynamic_sources:
             torch.compiler.config.dynamic_sources += _VARYING_NUMBERS
         hush_checkpoint_policy_warning()
+        let_the_budget_ignore_meshes()
         for block in self.blocks.values():
             # Inside any checkpointing wrapper, and inside FSDP's hooks, which hand on a tensor with no marks.
             inner: Any = unwrapped(block)

@@ -91,6 +91,9 @@ def rehearse(config: BaseRunConfig, recipe: Path | None = None, *, quick: bool =
         except NEEDS_REAL_TENSORS as error:
             detail = f"The step uses {error.func}, which does not run on fake tensors."
             rehearsal.checks.append(Check("memory", "not checkable", detail))
+        except Exception as error:  # It must not keep `launch` from submitting: the fault may be the rehearsal's own.
+            cause = " ".join(str(error).strip().splitlines()[:2])
+            rehearsal.checks.append(Check("training step", "failed", f"It raised {type(error).__name__}: {cause}"))
     return rehearsal
 
 

@@ -122,6 +122,19 @@ def test_a_step_that_needs_values_is_listed_and_does_not_fail(monkeypatch):
     assert "not checkable  memory: The step uses aten.nonzero" in rehearsal.lines()[-1]
 
 
+def test_a_step_that_raises_fails_it_with_no_traceback(monkeypatch):
+    monkeypatch.setattr(step, "run_largest_pack", lambda *_: torch.empty(2) @ torch.empty(3))
+    rehearsal = rehearsed("one-gpu", "--model.name=tiny", "--train_module.pack_tokens=1235")
+    assert not rehearsal.ok and "failed  training step: It raised RuntimeError" in rehearsal.lines()[-1]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["tp_config", "cp_config"])
+def test_an_activation_budget_compiles_when_ranks_share_a_pack(layout):
+    rehearsal = rehearsed("qwen3-4b-dapo-math", "--model.name=tiny", f"--train_module.{layout}.degree=2")
+    assert statuses(rehearsal).get("learner memory") == "passed", rehearsal.lines()[-1]
+
+
 def test_a_frozen_reference_adds_its_weights_in_bfloat16():
     with_reference = tiny_memory("--train_module.loss.kl_weight=0.1")
     assert with_reference.weights == pytest.approx(1.5 * tiny_memory().weights, rel=0.02)
