@@ -11,18 +11,18 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from olmo_rl.errors import UsageError, suggest
 
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_type_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
-@functools.cache
 def config_fields(cls: type) -> dict[str, Any]:
     """The public fields of a dataclass, with their type hints."""
-    hints = typing.get_type_hints(cls)
+    hints = _type_hints(cls)
     fields = {}
     for field in dataclasses.fields(cls):
         if field.init and not field.name.startswith("_"):

@@ -79,7 +79,7 @@ def resolve_config(
 
 def _knock_on_defaults(recipe: str, changes: list[tuple[str, Any]]) -> dict[str, Any]:
     """The recipe's other defaults that these changes move. Each that stands is announced."""
-    moved = {}
+    moved: dict[str, Any] = {}
     for cause, defaults in KNOCK_ON_DEFAULTS.get(recipe.lower(), {}).items():
         if any(key.startswith(cause) and value != "null" for key, value in changes):
             moved |= defaults

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,17 +98,20 @@ def _build_scorer(args: argparse.Namespace) -> "Scorer":
     return config.build(max_tokens=0)
 
 
-async def _score_file(args: argparse.Namespace, scorer: "Scorer") -> Counter[str]:
+async def _score_file(args: argparse.Namespace, scorer: "Scorer") -> dict[Any, float]:
     import asyncio
 
-    counts: Counter[Any] = Counter()
+    counts: dict[Any, float] = defaultdict(int)
     pending: deque[tuple[_Row, asyncio.Task[tuple[Episode, ...]]]] = deque()
 
     async def print_first() -> None:
         row, task = pending.popleft()
         [episode] = await task
-        counts.update(["rows", episode.fault])
-        counts.update(graded=episode.has_reward, correct=episode.correct, reward=episode.reward)
+        counts["rows"] += 1
+        counts[episode.fault] += 1
+        counts["graded"] += episode.has_reward
+        counts["correct"] += episode.correct
+        counts["reward"] += episode.reward
         print(json.dumps(_with_verdict(row.fields, episode), allow_nan=False))
 
     try:

@@ -11,7 +11,7 @@ from olmo_rl.data.imports import file_module_name, is_import_path, load_object
 
 def class_name(cls: type) -> str:
     """Our own classes go by their public names, and one from a `file.py:Name` by that file."""
-    if cls.__name__ in olmo_rl.__all__ and getattr(olmo_rl, cls.__name__) is cls:
+    if getattr(olmo_rl, cls.__name__, None) is cls:
         return f"olmo_rl.{cls.__name__}"
     if file := _file_loaded_by_path(cls.__module__):
         return f"{file}:{cls.__qualname__}"
@@ -42,6 +42,6 @@ def find_class(name: str) -> Any:
         return load_object(name)
     module, _, short_name = name.rpartition(".")
     # Release 0.1.0 wrote the module that defined each of our classes, and some of those have moved.
-    if module.startswith("olmo_rl.") and short_name in olmo_rl.__all__:
+    if module.startswith("olmo_rl.") and hasattr(olmo_rl, short_name):
         return getattr(olmo_rl, short_name)
     return load_object(f"{module}:{short_name}")

@@ -5,14 +5,14 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from olmo_core.distributed.utils import get_rank
 from olmo_core.train import Duration, Trainer
 from olmo_core.train.callbacks import Callback, WandBCallback
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.precision import compute_dtype
+from olmo_rl.nn.precision import Precision, compute_dtype
 from olmo_rl.run.changes import find_changes
 from olmo_rl.run.config import RunConfig
 from olmo_rl.run.config_file import config_data, whole_config_from_data
@@ -101,8 +101,9 @@ def _plan_legs(source: RunFolder, record: RunRecord) -> list[_Leg]:
         config.trainer.callbacks = callbacks
         # Every stage had the same weights, and only the last knows where they are now.
         config.model = config.model.replace(name=latest.model.name, revision=latest.model.revision)
-        if stage.precision is not None and config.train_module.dtype() != compute_dtype(stage.precision):
-            config.train_module.precision = stage.precision  # `auto` chose otherwise on the run's machine.
+        precision = cast(Precision | None, stage.precision)
+        if precision is not None and config.train_module.dtype() != compute_dtype(precision):
+            config.train_module.precision = precision  # `auto` chose otherwise on the run's machine.
         if legs and _trains_alike(legs[-1].config, config):
             legs.pop()
         legs.append(_Leg(config, last_step))
