@@ -21,10 +21,10 @@ def test_it_prints_the_rows_that_training_sees_and_can_read_them_again(tmp_path,
 
 
 def test_an_unknown_verifier_is_an_error_that_names_the_row(tmp_path, capsys):
-    (tmp_path / "a.csv").write_text("question,answer,verifier\nq,1,\nq,1,ifeval\n")
+    (tmp_path / "a.csv").write_text("question,answer,verifier\nq,1,\nq,1,rubric\n")
     assert main(["data", str(tmp_path / "a.csv")]) == 2
-    assert "a.csv, line 3: there is no verifier 'ifeval'" in capsys.readouterr().err
-    assert main(["data", str(tmp_path / "a.csv"), "--define", "ifeval=exact"]) == 0
+    assert "a.csv, line 3: there is no verifier 'rubric'" in capsys.readouterr().err
+    assert main(["data", str(tmp_path / "a.csv"), "--define", "rubric=exact"]) == 0
     assert main(["data", str(tmp_path / "a.csv"), "--verifier", "gsm8k"]) == 0
 
 

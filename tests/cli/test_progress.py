@@ -68,7 +68,8 @@ def recorded(folder):
 
 def listed():
     """The manual's metric names: those of a policy, and those that only a reward model has."""
-    manual = (ROOT / "docs/metrics.md").read_text().replace("DATASET", "digit_requests").replace("SET", "digits")
+    manual = (ROOT / "docs/metrics.md").read_text().replace("DATASET", "digit_requests")
+    manual = re.sub("SET|PART|VERIFIER", "digits", manual)
     return [
         {name for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE) for name in cell.split("`")[1::2]}
         for part in manual.split("## Reward models")
@@ -76,7 +77,8 @@ def listed():
 
 
 def test_the_manual_lists_the_recorded_metrics_and_no_others(run):
-    assert recorded(run[0]) == listed()[0]
+    of_other_runs = ("episode/turns", "tools/", "gpu/", "moe/", "loss/own/", "objective/teacher_kl")
+    assert recorded(run[0]) == {name for name in listed()[0] if not name.startswith(of_other_runs)}
 
 
 def test_a_reward_models_run(tmp_path):

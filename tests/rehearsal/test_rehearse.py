@@ -17,7 +17,7 @@ from olmo_rl.rehearsal.tracker import CountingFakeMode
 from olmo_rl.run.overrides import override, parse_flags
 
 GIB = 2**30
-GPU_RECIPES = [name for name in RECIPES if load_recipe(name).launch.clusters]
+GPU_RECIPES = [name for name in RECIPES if load_recipe(name).launch.weka]
 QWEN3_4B = 151936 * 2560 + 36 * (2 * 2560 * 4096 + 2 * 2560 * 1024 + 3 * 2560 * 9728 + 2 * 2560 + 2 * 128) + 2560
 
 
@@ -39,6 +39,11 @@ def test_every_gpu_recipe_passes(recipe):
     rehearsal = rehearsed(recipe)
     assert rehearsal.ok, "\n".join(rehearsal.lines())
     assert statuses(rehearsal)["learner memory"] == statuses(rehearsal)["engine cache"] == "passed"
+
+
+def test_no_recipe_for_vllm_is_left_out():
+    engines = {name: getattr(load_recipe(name).data_loader, "engine", None) for name in RECIPES}
+    assert [name for name, engine in engines.items() if engine is not None and engine.kind == "vllm"] == GPU_RECIPES
 
 
 def test_qwen3_4b_by_hand():

@@ -105,7 +105,7 @@ function showCharts() {
   const others = new Set(RUNS.filter((run) => !run.metrics.scores).flatMap((run) => Object.keys(run.metrics)));
   const own = [...others].filter((name) => /loss|accuracy|margin/.test(name));
   // So does one with tools or turns, whose metrics no other run has.
-  own.push(...names.filter((name) => /^(tools|turns)\//.test(name)));
+  own.push(...names.filter((name) => /^(tools|episode)\//.test(name)));
   const hasFaults = RUNS.some((run) => FAULT_CHART.slice(1).some(([name]) => run.metrics[name]?.some(Boolean)));
   const wanted = [...familyCharts(names), ...own.map((name) => [name, [name]]), ...(hasFaults ? [FAULT_CHART] : [])];
   [...wanted, ...TRAINING_CHARTS].forEach((chart) => addMetricChart(byId("charts"), chart));
