@@ -15,6 +15,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections.abc import Callable
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -63,6 +64,8 @@ class Watchdog:
 
     def __init__(self, control: ControlGroup | None, timeout: float, *, loading: bool = False) -> None:
         self.phase = "starting"
+        self.before_exit: Callable[[str], None] = lambda cause: None
+        """Gets the cause when the watchdog ends the process, and has a few seconds."""
         self._control = control
         self._rank = int(os.environ.get("RANK", 0)) if control is None else control.rank
         self._timeout = max(timeout, SILENCE_SECONDS) if loading else timeout
@@ -225,6 +228,10 @@ class Watchdog:
 
     def _exit(self, cause: str) -> None:
         try:
+            # On a thread of its own, because a stalled disk may be the very cause.
+            last_words = threading.Thread(target=self.before_exit, args=(cause,), daemon=True)
+            last_words.start()
+            last_words.join(4 * TICK_SECONDS)
             tell_torchrun(cause)
             os.write(2, f"olmo-rl: error: {cause}\n".encode(errors="replace"))
         finally:

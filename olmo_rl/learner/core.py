@@ -32,7 +32,7 @@ from olmo_rl.nn.config import ModelConfig, as_model_config
 from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
 from olmo_rl.store.integrity import require_whole, write_checksums
-from olmo_rl.store.model_record import recorded_precision, write_model_record
+from olmo_rl.store.model_record import warn_of_another_precision, write_model_record
 from olmo_rl.store.prompting import write_prompting
 from olmo_rl.types import Datum, Visit, Weights
 
@@ -258,12 +258,8 @@ class Learner:
         check_saved_shapes(Path(folder), self._trained)
         require_whole(Path(folder), self._control)
         check_base(Path(folder), self.origin)
-        saved = recorded_precision(Path(folder)) or self._precision
-        if saved != self._precision and self.model_config.lora is None and self._control.rank == 0:
-            log.warning(
-                f"{folder} was trained in {saved}, and this learner computes in {self._precision}, which changes "
-                f"what the model says. To go on as before, build it with precision='{saved}'."
-            )
+        if self.model_config.lora is None and self._control.rank == 0:
+            warn_of_another_precision(Path(folder), self._precision, "LearnerConfig.precision")
         state = self.state_dict(optim)
         checkpoint.load_state_dict(Path(folder, "model_and_optim"), state)
         self.load_state_dict(state)

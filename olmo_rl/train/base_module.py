@@ -23,7 +23,7 @@ from olmo_rl.learner.core import Learner, StepResult
 from olmo_rl.learner.export import check_saved_shapes
 from olmo_rl.learner.gpu_usage import take_gpu_metrics
 from olmo_rl.learner.origin import check_base
-from olmo_rl.store.model_record import recorded_precision
+from olmo_rl.store.model_record import warn_of_another_precision
 from olmo_rl.train.hf_converter import adapt_converter
 from olmo_rl.train.lifecycle.bookkeeping import BookkeepingCallback
 from olmo_rl.train.lifecycle.keepalive import KeepaliveCallback
@@ -178,12 +178,8 @@ class LearnerTrainModule(TrainModule):
         self._keep_to_what_is_saved(state, folder)
         load_state_dict(folder, state, process_group=process_group, thread_count=thread_count)
         self.load_state_dict(state)
-        saved = recorded_precision(Path(folder).parent) or self.precision
-        if saved != self.precision and self.model_config.lora is None and self.control.rank == 0:
-            log.warning(
-                f"The checkpoint was trained in {saved}, and this run computes in {self.precision}, which changes "
-                f"what the model says. To go on as before, set train_module.precision={saved}."
-            )
+        if self.model_config.lora is None and self.control.rank == 0:
+            warn_of_another_precision(Path(folder).parent, self.precision, "train_module.precision")
 
     def _keep_to_what_is_saved(self, state: dict[str, Any], folder: str) -> None:
         """A run that starts from another's checkpoint may have a reference or an optimizer that the other had not."""

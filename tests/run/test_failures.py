@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from olmo_rl.distributed import watchdog
+from olmo_rl.store.ending import read_ending
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.witness import read_witness_record
 from olmo_rl.train import policy_batch
@@ -61,6 +62,8 @@ def test_the_watchdog_names_the_stuck_rank_and_phase_and_dumps_stacks(tmp_path):
     assert job.wait() == [1, 1]
     assert all("Rank 1 is stuck while running callbacks" in last_message(job, rank) for rank in range(2))
     assert "in _strike" in job.output(1)
+    ending = read_ending(tmp_path / "run")
+    assert ending.outcome == "failed" and "Rank 1 is stuck" in ending.reason
 
 
 def test_a_slow_batch_or_evaluation_is_no_error(tmp_path):

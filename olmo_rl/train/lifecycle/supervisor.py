@@ -75,6 +75,7 @@ class Supervisor(Callback):
     def begin(self) -> None:
         """Runs first in `pre_train`, once the run holds its folder."""
         self._has_started = True
+        self.watchdog.before_exit = lambda cause: self._store(Ending(Outcome.FAILED, self.step, cause))
         self.signals.on_hangup(self.trainer.cancel_run)
         self._store(Ending(Outcome.RUNNING, self.step))
 
