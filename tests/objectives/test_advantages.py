@@ -45,6 +45,17 @@ def test_gdpo_gives_a_small_part_the_weight_of_a_large_one():
         AdvantageEstimator("gdpo", {"weights": {"maths": 1}})(groups)
 
 
+def test_gdpo_counts_an_environments_reward_once():
+    def scored(math, env):
+        return episode([1], math + env, verifier_reward=math, parts={"math": math, "env": env})
+
+    groups = [group(scored(1, 1), scored(1, 0), scored(0, 1), scored(0, 0))]
+    found = np.concatenate(list(AdvantageEstimator("gdpo")(groups).values()))
+    assert found == pytest.approx(np.array([2, 0, 0, -2]) / math.sqrt(2), abs=1e-5)
+    without = np.concatenate(list(AdvantageEstimator("gdpo", {"weights": {"math": 1}})(groups).values()))
+    assert without == pytest.approx([1, 1, -1, -1])
+
+
 def test_a_users_function_sees_only_the_episodes_that_have_a_reward():
     def by_place(groups, scale):
         return [[[scale * e.reward] * len(e.completion.tokens) for e in group.episodes] for group in groups]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from olmo_rl.errors import UsageError, suggest
 from olmo_rl.objectives.algorithms.grpo import standard
-from olmo_rl.types import Group
+from olmo_rl.types import ENV_REWARD, Episode, Group
 
 
 def gdpo(groups: Sequence[Group], weights: Mapping[str, float] | None = None) -> list[list[float]]:
@@ -24,9 +24,13 @@ def gdpo(groups: Sequence[Group], weights: Mapping[str, float] | None = None) ->
 
 
 def _weighted_sum(group: Group, weights: Mapping[str, float]) -> list[float]:
-    # Length and truncation penalties are a part of their own, with weight 1. Rounding must not make one out of nothing.
-    totals = standard([round(episode.reward - episode.verifier_reward, 9) for episode in group.episodes])
+    totals = standard([_penalties(episode) for episode in group.episodes])
     for name, weight in weights.items():
         scores = standard([episode.parts.get(name, 0.0) for episode in group.episodes])
         totals = [total + weight * score for total, score in zip(totals, scores, strict=True)]
     return totals
+
+
+def _penalties(episode: Episode) -> float:
+    """Those for length and truncation: a part of their own, with weight 1. Rounding must not make one from nothing."""
+    return round(episode.reward - episode.verifier_reward - episode.parts.get(ENV_REWARD, 0.0), 9)
