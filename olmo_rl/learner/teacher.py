@@ -52,7 +52,9 @@ class Teacher:
     """It is sharded as the student is, and runs the student's packs. Every rank makes the same calls."""
 
     def __init__(self, name: str, student: Learner) -> None:
-        self._model = ShardedModel(ModelConfig(name), student.ranks, frozen=True)
+        # It rounds its logits as the student does, or the difference in rounding would count as an advantage.
+        model = ModelConfig(name, float32_head=student.model_config.float32_head)
+        self._model = ShardedModel(model, student.ranks, frozen=True)
         self._packing = student.packing
 
     def logprobs(self, share: Batch, temperature: float) -> dict[int, np.ndarray]:

@@ -139,6 +139,14 @@ def test_a_teacher_equal_to_the_student_gives_no_advantage():
     assert all(torch.equal(before[name], tensor) for name, tensor in snapshot(module).items())
 
 
+def test_a_teacher_rounds_its_logits_as_the_student_does():
+    config = PolicyTrainModuleConfig(advantages="none", teacher=TeacherConfig("tiny"), precision="bfloat16")
+    module = config.build(ModelConfig("tiny", float32_head=True))
+    module.train_batch({"groups": GROUPS})
+    module.optim_step()
+    assert module.metrics["batch/trained_tokens"] == 12 and module.metrics["optim/grad_norm"] == 0
+
+
 def test_a_teachers_advantage_adds_to_the_rewards():
     def logprobs(name):
         model = AutoModelForCausalLM.from_pretrained(model_folder(name), dtype=torch.float32)
