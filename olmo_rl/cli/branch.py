@@ -22,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
     save_folder = dict(changes).get("trainer.save_folder")
     if save_folder is None:
         raise UsageError("Give the branch a folder of its own with --save-folder.")
+    if "://" in save_folder:
+        raise UsageError(f"A branch needs a local --save-folder, and {save_folder} is a URL.")
 
     from olmo_rl.run.branch import Branch
     from olmo_rl.run.overrides import override

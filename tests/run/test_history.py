@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from olmo_rl.cli.main import main
 from olmo_rl.nn.tiny import tiny_folder
 from olmo_rl.run.replay import _plan_legs
 from olmo_rl.store.folder import RunFolder
@@ -105,3 +106,9 @@ def test_a_branch_goes_on_with_the_optimizer_and_the_place_in_the_data(project, 
 
     job = Job(project / "base", "branch", project / "run")
     assert job.wait() == [2] and "is not empty" in job.output()
+
+
+@pytest.mark.parametrize("command", ["branch", "replay"])
+def test_a_url_is_not_taken_for_a_local_folder(command, tmp_path, capsys):
+    assert main([command, str(tmp_path), "--save-folder=s3://bucket/run"]) == 2
+    assert "s3://bucket/run is a URL" in capsys.readouterr().err
