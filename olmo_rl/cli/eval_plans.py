@@ -12,7 +12,7 @@ from typing import Any
 from olmo_rl.cli.data import defined_verifiers, source_options
 from olmo_rl.data.config import PromptDatasetConfig, SourceConfig, as_source
 from olmo_rl.data.dataset import PromptDataset
-from olmo_rl.data.sources import source_label
+from olmo_rl.data.sources import benchmark_of, source_label
 from olmo_rl.engines.config import EngineConfig
 from olmo_rl.envs.settings import EnvSettings
 from olmo_rl.errors import UsageError
@@ -188,18 +188,25 @@ def _eval_config(args: argparse.Namespace, run: RunConfig | None, max_tokens: in
     options = {key: value for key, value in source_options(args).items() if value is not None}
     if args.count is not None:
         options |= {"count": args.count, "fraction": None}
-    sources: dict[str, str | SourceConfig] = {data: data for data in args.data}
+    sources: dict[str, str | SourceConfig] = {data: _with_runs_verifier(data, run) for data in args.data}
+    verifier = None
     if not sources and run is not None:
-        sources = run.eval.sets
+        sources, verifier = run.eval.sets, run.eval.verifier
     if not sources:
         raise UsageError(
             f"Give --data to evaluate a model. Without it, {args.models[0]} must be a finished evaluation."
         )
     sets: dict[str, str | SourceConfig] = {name: as_source(each).replace(**options) for name, each in sources.items()}
-    verifier = None if run is None else run.eval.verifier or run.dataset.verifier
     config = EvalConfig({}, 1, args.samples, args.temperature, args.top_p, max_tokens, args.verifier or verifier)
     config.validate()
     return config.replace(sets=sets)
+
+
+def _with_runs_verifier(data: str, run: RunConfig | None) -> SourceConfig:
+    """A benchmark that is named by its short name is graded its own way, whatever the run was trained on."""
+    if run is None or benchmark_of(data):
+        return SourceConfig(data)
+    return SourceConfig(data, verifier=run.eval.verifier or run.dataset.verifier)
 
 
 def _dataset_config(args: argparse.Namespace, prompting: dict[str, Any]) -> PromptDatasetConfig:

@@ -55,13 +55,12 @@ class Mirror:
         wanted = []
         for name in names:
             export = _EXPORT.match(name)
-            marked_folder = export or _CHECKPOINT.match(name)
             if name.startswith("earlier-"):
                 (self.local / name.partition("/")[0]).mkdir(exist_ok=True)  # So that its number is not used again.
-            elif marked_folder and marked_folder[0] not in whole:
+            elif export is not None and export[0] not in whole:
                 self._uploaded[name] = None  # Of an upload that was cut short: the next one replaces or removes it.
             elif export is None or int(export[1]) >= last_step:
-                wanted.append(name)
+                wanted.append(name)  # A checkpoint with no mark too: the run moves that aside.
         _in_parallel(self._download_file, wanted)
 
     def upload(self) -> None:
@@ -78,7 +77,7 @@ class Mirror:
         if any(name not in self._uploaded for name in marks):
             return  # The run is ahead of the uploads, and the URL must keep the checkpoints that it has.
 
-        gone = [name for name in self._uploaded if name not in stamps]
+        gone = [name for name in self._uploaded if not (self.local / name).exists()]
         _in_parallel(self._remove_file, [name for name in gone if _MARK.fullmatch(name)])
         _in_parallel(self._remove_file, [name for name in gone if not _MARK.fullmatch(name)])
 

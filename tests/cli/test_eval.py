@@ -10,6 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from olmo_rl import load_recipe
+from olmo_rl.cli.eval_plans import _with_runs_verifier
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import model_folder, stop_tokens
 from tests.engines import vllm_on_cpu
@@ -141,6 +143,12 @@ def test_checkpoints_and_sets_make_one_table_with_the_runs_verifier_and_length(d
     assert second["comparison"]["other"] == first["folder"] and "comparison" not in first
     gain = second["comparison"]["mean_reward"]["difference"]
     assert gain == pytest.approx(second["mean_reward"] - first["mean_reward"])
+
+
+def test_a_named_benchmark_does_not_take_the_runs_verifier():
+    run = load_recipe("quickstart")
+    assert _with_runs_verifier("mine.csv", run).verifier == "gsm8k"
+    assert _with_runs_verifier("humaneval", run).verifier is _with_runs_verifier("aime2025", run).verifier is None
 
 
 def test_an_evaluation_keeps_the_date_on_which_it_began(data, monkeypatch, capsys):

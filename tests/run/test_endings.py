@@ -23,7 +23,8 @@ def test_a_closed_terminal_saves_the_run(tmp_path, capsys):
     assert RunFolder(run).checkpoint_steps() == [2]
     assert read_ending(run) == Ending(Outcome.INTERRUPTED, 2, "SIGHUP received")
     assert main(["report", str(run), "--out", str(tmp_path / "report.html")]) == 0
-    assert "Interrupted at step 2: SIGHUP received." in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert ">stopped<" in page and ">SIGHUP received<" in page
 
 
 def test_a_run_whose_updates_are_all_skipped_fails_however_short(tmp_path, capsys):

@@ -74,9 +74,11 @@ def test_a_run_killed_in_mid_upload_resumes_on_another_machine(tmp_path, bucket)
     job = train_on_a_new_machine(tmp_path / "first", *FLAGS, slow, prepare=kill_while_step_4_is_uploaded)
     assert job.wait() == [-9], job.output()
     assert any(key.startswith("step4/") for key in keys(bucket)) and "step4/.metadata.json" not in keys(bucket)
+    bucket.put_object(Bucket="runs", Key="a/run/notes.tmp", Body=b"mine")
 
     train_on_a_new_machine(tmp_path / "second", *FLAGS, "--trainer.callbacks.checkpointer.save_async=true").succeed()
     assert {key.partition("/")[0] for key in keys(bucket) if key.startswith("step")} == {"step4", "step6"}
+    assert "notes.tmp" in keys(bucket) and any(key.startswith("earlier-1/step4/") for key in keys(bucket))
     copy = tmp_path / "copy"
     for key in keys(bucket):
         Path(copy, key).parent.mkdir(parents=True, exist_ok=True)
