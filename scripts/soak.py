@@ -45,15 +45,15 @@ class Fault(enum.StrEnum):
 
 
 IN_A_HUNDRED = {
-    Fault.KILL_ENGINE: 6,
-    Fault.KILL_TORCHRUN: 3,
-    Fault.KILL_VERIFIER: 23,
-    Fault.STOP_VERIFIER: 15,
-    Fault.SLOW_RANK: 22,
-    Fault.SIGHUP: 7,
-    Fault.DAMAGE: 7,
-    Fault.KILL_LEARNER: 8,
-    Fault.SIGTERM: 7,
+    Fault.KILL_ENGINE: 4,
+    Fault.KILL_TORCHRUN: 2,
+    Fault.KILL_VERIFIER: 30,
+    Fault.STOP_VERIFIER: 18,
+    Fault.SLOW_RANK: 24,
+    Fault.SIGHUP: 5,
+    Fault.DAMAGE: 5,
+    Fault.KILL_LEARNER: 6,
+    Fault.SIGTERM: 4,
     Fault.FREEZE_LOADING: 2,
 }
 """How often each is planned. Those that cost a slow start, or the watchdog's 35 s, are the rarer."""
