@@ -50,10 +50,10 @@ def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, containe
         pytest.skip("needs ray and wandb")
     home, weka = tmp_path / "home", tmp_path / "weka"
     home.mkdir()
-    (home / "mine.py").write_text(RECIPE)
+    (home / "launched.py").write_text(RECIPE)
     (home / "wording.py").write_text("FILE = 'package.txt'")
     launch(
-        *(home / "mine.py", f"--launch.weka.data={weka}", "--launch.gpus=0", "--launch.learners=[1,1]"),
+        *(home / "launched.py", f"--launch.weka.data={weka}", "--launch.gpus=0", "--launch.learners=[1,1]"),
         *("--data_loader.engine.ray", "--steps=15", "--save-every=100", "--launch.env.OMP_NUM_THREADS=1"),
         *("--trainer.callbacks.wandb.enabled", "--launch.env.WANDB_MODE=offline", "--launch.description=Digits"),
     )
@@ -80,7 +80,7 @@ def test_two_replicas_learn_and_resume_after_preemption(launch, beaker, containe
     assert fmean(row["scores"] for row in rows[-3:]) > fmean(row["scores"] for row in rows[:3]) + 0.3
     assert main(["audit", str(run)]) == 0
     assert Path((run / "package.txt").read_text()).parent.parent.name == "lib"
-    assert {file.name for file in run.glob("job-files/*/*.py")} >= {"mine.py", "wording.py"}
+    assert {file.name for file in run.glob("job-files/*/*.py")} >= {"launched.py", "wording.py"}
     assert (tmp_path / "root/.cache/torch/kernels").is_dir()
     sessions = list({file.resolve() for file in run.rglob("run-*.wandb")})
     assert len(sessions) == 2 and sessions[0].name == sessions[1].name

@@ -146,8 +146,8 @@ def test_hostile_answers_are_wrong_and_a_slow_import_is_no_timeout():
 
 
 def test_the_time_limit_is_for_one_sample_not_for_starting_or_for_the_group(tmp_path):
-    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\nfrom mine import obey")
-    (tmp_path / "mine.py").write_text(MINE.read_text())
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.5)\nfrom beside_slow import obey")
+    (tmp_path / "beside_slow.py").write_text(MINE.read_text())
     with started(verifiers={"obey": f"{tmp_path}/slow.py:obey"}, timeout=1.0) as session:
         assert session.rewards(["sleep 0.3"] * 5) == [1] * 5
 

@@ -72,41 +72,41 @@ def set_trainer_options(trainer: Trainer, control: ControlGroup) -> None:
 
     for callback in trainer.callbacks.values():
         if isinstance(callback, CheckpointerCallback):
-            # Only if it is asked for, since it keeps a copy of the weights and Adam's state in host memory.
-            callback.save_async = bool(callback.save_async)
+            _set(callback, "save_async", bool(callback.save_async), "it keeps a copy of the state in host memory")
             if callback.save_async:
                 trainer.checkpointer = BackgroundCheckpointer(trainer.checkpointer, control)
-            # Unless it is asked for, since the model's own folder already holds those weights.
-            callback.pre_train_checkpoint = bool(callback.pre_train_checkpoint) and not resumes
+            at_start = bool(callback.pre_train_checkpoint) and not resumes
+            _set(callback, "pre_train_checkpoint", at_start, "those weights are saved already")
         elif isinstance(callback, GarbageCollectorCallback):
             _overrule(callback, "enabled", False, "it turns off the collector that frees finished rollouts")
         elif isinstance(callback, GPUMemoryMonitorCallback) and trainer.device.type != "cuda":
             raise UsageError("GPUMemoryMonitorCallback needs a GPU. Remove it from trainer.callbacks.")
         elif isinstance(callback, WandBCallback) and callback.cancel_check_interval is None:
-            callback.cancel_check_interval = 25  # Each check is a request to W&B.
+            _set(callback, "cancel_check_interval", 25, "each check is a request to W&B")
     if isinstance(trainer.checkpointer, BackgroundCheckpointer):
         trainer.add_callback("olmo_rl_await_save", AwaitSaveCallback(trainer.checkpointer))
-    trainer.async_bookkeeping = False  # Collectives on a second thread fall out of step.
+    _set(trainer, "async_bookkeeping", False, "collectives on a second thread fall out of step")
     _overrule(trainer, "cancel_check_interval", 1, "a preempted job has seconds to save")
     _overrule(trainer, "metrics_collect_interval", 1, "a step's metrics belong in its checkpoint's past")
-    trainer.max_duration = _in_steps(trainer, trainer.max_duration, "max_duration")
-    if trainer.hard_stop is not None:
-        trainer.hard_stop = _in_steps(trainer, trainer.hard_stop, "hard_stop")
+    for key in ("max_duration", "hard_stop"):
+        if (duration := getattr(trainer, key)) is not None:
+            _set(trainer, key, _in_steps(trainer, duration, key), "the loader may never end an epoch")
+
+
+def _set(owner: object, name: str, value: object, reason: str, level: int = logging.INFO) -> None:
+    before = getattr(owner, name)
+    if before != value:
+        log.log(level, f"Set {type(owner).__name__}.{name} from {before} to {value}: {reason}.")
+        setattr(owner, name, value)
 
 
 def _overrule(owner: object, name: str, value: object, reason: str) -> None:
     """These decide when work is done, never its result, and ordinary OLMo-core scripts set them: so no refusal."""
-    asked = getattr(owner, name)
-    if asked == value:
-        return
     default = getattr(TrainerConfig if isinstance(owner, Trainer) else type(owner), name)
-    level = logging.INFO if asked == default else logging.WARNING
-    log.log(level, f"{type(owner).__name__}.{name} is {value} in this run, not {asked}: {reason}.")
-    setattr(owner, name, value)
+    _set(owner, name, value, reason, logging.INFO if getattr(owner, name) == default else logging.WARNING)
 
 
 def _in_steps(trainer: Trainer, duration: Duration, key: str) -> Duration:
-    """The loader may never end an epoch, as when it filters prompts."""
     if duration.unit == DurationUnit.epochs and trainer.data_loader.total_batches is not None:
         return Duration.steps(duration.value * trainer.data_loader.total_batches)
     if duration.unit != DurationUnit.steps:
