@@ -8,7 +8,7 @@ import logging
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # OLMo-core warns on import that Transformer Engine is absent. Nothing here uses it.
 logging.getLogger("olmo_core.nn.attention.te_attn_api").setLevel(logging.ERROR)
