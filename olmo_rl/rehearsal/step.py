@@ -49,7 +49,8 @@ class Step:
     def key(self) -> str:
         """Equal for two steps that differ only in names, rates and the like."""
         settings = [getattr(self.learner, name) for name in (*_MEMORY_SETTINGS, *_LAYOUT_SETTINGS)]
-        model = (self.hf_config.to_json_string(), self.model.lora, self.model.float32_head, self.scalar_head)
+        model_settings = {name: value for name, value in vars(self.model).items() if name not in ("name", "revision")}
+        model = (self.hf_config.to_json_string(), model_settings, self.scalar_head)
         return repr((settings, type(self.learner.optim), model, self.world_size, self.pack, self.others))
 
 
