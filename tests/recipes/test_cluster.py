@@ -42,13 +42,14 @@ def test_qwen3_4b_dapo_math_has_open_instructs_values(capsys):
         assert {key: section[key] for key in values} == values
 
 
+@pytest.mark.full
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("recipe", "model", "data", "engines", "kept"),
     [
         ("qwen3-4b-dapo-math", "tiny-qwen3", "dapo_math_17k.parquet", 1, None),
-        pytest.param("olmo3-7b-math", "tiny-olmo3", "dapo_math_17k.parquet", 2, 2, marks=pytest.mark.full),
-        pytest.param("one-gpu", "tiny-qwen3", "gsm8k_train.jsonl", 1, 1, marks=pytest.mark.full),
+        ("olmo3-7b-math", "tiny-olmo3", "dapo_math_17k.parquet", 2, 2),
+        ("one-gpu", "tiny-qwen3", "gsm8k_train.jsonl", 1, 1),
     ],
 )
 def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, model, data, engines, kept):
