@@ -6,8 +6,6 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 class SignalHandlers:
     """Installs handlers, and puts the earlier ones back at the end."""
