@@ -85,5 +85,5 @@ def _products(part: slice) -> list[dict[str, Any]]:
     rows = []
     for left, right in list(zip(factors[::2], factors[1::2], strict=True))[part]:
         question = {"role": "user", "content": f"What is {left} * {right}?"}
-        rows.append({"messages": [*example, question], "answer": left * right, "dataset": "gsm8k"})
+        rows.append({"messages": [*example, question], "answer": left * right})
     return rows

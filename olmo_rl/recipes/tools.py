@@ -39,7 +39,7 @@ def calculator() -> RunConfig:
     """A reply earns 1 if its last number is the product, which this model can only get from the calculator."""
     return RunConfig(
         model=ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"),
-        dataset=PromptDatasetConfig([f"{TASKS}:products_train"]),
+        dataset=PromptDatasetConfig([f"{TASKS}:products_train"], verifier="gsm8k"),
         data_loader=RolloutDataLoaderConfig(
             prompts_per_step=4,
             max_tokens=96,
@@ -53,8 +53,8 @@ def calculator() -> RunConfig:
         train_module=PolicyTrainModuleConfig(
             optim=AdamWConfig(lr=2e-5, weight_decay=0.0), scheduler=LinearWithWarmup(warmup=0, alpha_f=0.1)
         ),
-        eval=EvalConfig({"held_out": f"{TASKS}:products_held_out"}),
-        trainer=trainer_config("calculator", steps=12),
+        eval=EvalConfig({"held_out": f"{TASKS}:products_held_out"}, verifier="gsm8k"),
+        trainer=trainer_config("calculator", steps=5),
     )
 
 
