@@ -10,7 +10,7 @@ quickstart: .venv/.installed
 test: lint site
 	$(BIN)/pytest -n 2 --dist worksteal --durations 10
 
-test-full: lint
+test-full: lint .venv/.installed-cookbook
 	$(BIN)/pytest -m "not gpu"
 
 test-gpu:
@@ -39,5 +39,12 @@ pins: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt
-	PYTHON=$(PYTHON) bash scripts/install.sh ".[vllm,ray,beaker,wandb,reasoning-gym,dev]"
+	PYTHON=$(PYTHON) bash scripts/install.sh ".[vllm,ray,beaker,wandb,reasoning-gym,serve,dev]"
 	touch $@ .venv/.installed
+
+# tml-renderers serves only the models of Tinker's own makers, and not every package index has it.
+.venv/.installed-cookbook: .venv/.installed-dev
+	echo tml-renderers > .venv/not-for-cookbook.txt
+	$(BIN)/uv pip install --quiet --python .venv -c constraints.txt --excludes .venv/not-for-cookbook.txt \
+		"tinker-cookbook[math-rl]"
+	touch $@

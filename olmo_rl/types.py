@@ -177,7 +177,10 @@ class Datum:
 
     model_input: Sequence[int]
     loss_fn_inputs: Mapping[str, Any]
-    """`target_tokens` and the loss's own per-token values, each as long as `model_input`."""
+    """`target_tokens` and the loss's own per-token values, each as long as `model_input`.
+
+    For several targets at each position, as in top-k distillation, give all of them the shape (positions, targets).
+    """
     first_target: int = 0
     """Earlier positions are context only: no loss, a log-prob of 0, and computed once for data that share them."""
     id: str | None = None

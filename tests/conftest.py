@@ -13,6 +13,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    TINKER_TELEMETRY="0",
+    TINKER_BASE_URL="http://127.0.0.1:1",  # With none, the SDK would call the hosted service.
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )

@@ -28,6 +28,7 @@ COMMANDS = (
     "rehearse",
     "doctor",
     "launch",
+    "serve",
     "convert",
     "recipes",
 )

@@ -33,6 +33,7 @@ SILENCE_SECONDS = 35.0
 GRACE_SECONDS = 8.0
 """How long the main thread has to end in good order, once a failure is known."""
 TICK_SECONDS = 0.5
+TRAINING_SETTING = "train_module.watchdog_seconds"
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _CLOSED_STORE = re.compile("Connection was likely closed|Connection reset by peer|Broken pipe")
 _IDLE_BYTES = 4096
@@ -62,7 +63,16 @@ class Watchdog:
     `control`, the ranks have not met yet, and it watches this process alone.
     """
 
-    def __init__(self, control: ControlGroup | None, timeout: float, *, loading: bool = False) -> None:
+    def __init__(
+        self,
+        control: ControlGroup | None,
+        timeout: float,
+        *,
+        loading: bool = False,
+        setting: str = TRAINING_SETTING,
+    ) -> None:
+        """`setting` is where the user gave the `timeout`."""
+        self._setting = setting
         self.phase = "starting"
         self.before_exit: Callable[[str], None] = lambda cause: None
         """Gets the cause when the watchdog ends the process, and has a few seconds."""
@@ -101,6 +111,10 @@ class Watchdog:
         if phase != self.phase:
             self.phase = phase
             self._has_news.set()  # Posted at once, so that a rank that dies in a short phase is blamed on that one.
+
+    def end_loading(self) -> None:
+        """From here on, only a `mark` counts as progress."""
+        self._loading = False
 
     def stop(self) -> None:
         self._stopped.set()
@@ -223,7 +237,7 @@ class Watchdog:
             phase = self._peers[rank].post.phase
         return (
             f"Rank {rank} is stuck while {phase}: no progress for {self._timeout:g} s. Stacks are above. "
-            "If it is only slow, raise train_module.watchdog_seconds."
+            f"If it is only slow, raise {self._setting}."
         )
 
     def _exit(self, cause: str) -> None:

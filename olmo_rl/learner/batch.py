@@ -25,6 +25,8 @@ class Batch:
     ids: list[str | None] = field(default_factory=list)
     packs: list[list[int]] | None = None
     """In a rank's share, the members of each of its passes. None if the batch is whole, and yet to be divided."""
+    widths: dict[int, int] = field(default_factory=dict)
+    """For each sequence whose `target_tokens` has a row for each position: how many targets a row holds."""
 
     def name(self, index: int) -> str:
         return self.ids[index] or f"#{index}"
@@ -43,7 +45,10 @@ class Batch:
         return checksum
 
     def spread(self, index: int, values: np.ndarray) -> torch.Tensor:
-        """A sequence's values at its targets, as a tensor as long as its input."""
+        """A sequence's values at its targets, as a tensor in the shape of its `target_tokens`."""
+        if index in self.widths:
+            rows = torch.from_numpy(values).view(-1, self.widths[index])
+            return torch.cat([rows.new_zeros(len(self.sequences[index]) - len(rows), rows.shape[1]), rows])
         spread = np.zeros(len(self.sequences[index]), np.float32)
         spread[target_index(self.targets[index])] = values
         return torch.from_numpy(spread)
@@ -64,15 +69,24 @@ def read_batch(data: Sequence[Datum], vocab_size: int, needs: Sequence[str] | No
                 raise UsageError(f"first_target is {first!r}, but model_input has positions 0 to {len(tokens) - 1}")
             inputs = {}
             for key in _input_keys(datum, data[0], needs):
-                values = _array(key, datum.loss_fn_inputs[key], vocab_size if key == "target_tokens" else None)
+                given = datum.loss_fn_inputs[key]
+                values = _array(key, given, vocab_size if key == "target_tokens" else None, may_have_rows=True)
                 if len(values) != len(tokens):
                     raise UsageError(f"{key} has {len(values)} values, but model_input has {len(tokens)} tokens")
-                inputs[key] = values[first:]
+                if key == "target_tokens":  # It is read first.
+                    shape = values.shape
+                elif values.shape != shape:
+                    raise UsageError(f"{key} has the shape {values.shape}, but target_tokens has {shape}")
+                inputs[key] = values[first:].ravel()
         except UsageError as error:
             label = f" ('{datum.id}')" if isinstance(datum, Datum) and datum.id else ""
             raise UsageError(f"Datum {index}{label}: {error}.") from None
         batch.sequences.append(tokens)
-        batch.targets.append(int(first))
+        if len(shape) == 1:
+            batch.targets.append(int(first))
+        else:
+            batch.widths[index] = shape[1]
+            batch.targets.append(np.repeat(np.arange(first, len(tokens)), shape[1]))
         batch.inputs.append(inputs)
         batch.ids.append(datum.id)
     return batch
@@ -92,7 +106,7 @@ def _input_keys(datum: Datum, first_datum: Datum, needs: Sequence[str] | None) -
     return keys
 
 
-def _array(key: str, values: Any, vocab_size: int | None) -> np.ndarray:
+def _array(key: str, values: Any, vocab_size: int | None, *, may_have_rows: bool = False) -> np.ndarray:
     """A copy: int64 ids if there is a vocabulary, and float32 if not."""
     if isinstance(values, torch.Tensor):
         values = values.detach().to("cpu", torch.float32 if values.is_floating_point() else None).numpy()
@@ -100,7 +114,8 @@ def _array(key: str, values: Any, vocab_size: int | None) -> np.ndarray:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError):
         array = np.asarray(None)
-    if array.ndim != 1 or not array.size or array.dtype.kind not in ("iu" if vocab_size else "iufb"):
+    dimensions = (1, 2) if may_have_rows else (1,)
+    if array.ndim not in dimensions or not array.size or array.dtype.kind not in ("iu" if vocab_size else "iufb"):
         raise UsageError(f"{key} must be a flat, non-empty list of {'integer token ids' if vocab_size else 'numbers'}")
     if vocab_size is None:
         return array.astype(np.float32)

@@ -33,6 +33,7 @@ from olmo_rl.nn.packing import Packing
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
 from olmo_rl.store.integrity import require_whole, write_checksums
 from olmo_rl.store.model_record import warn_of_another_precision, write_model_record
+from olmo_rl.store.origin import Origin
 from olmo_rl.store.prompting import write_prompting
 from olmo_rl.types import Datum, Visit, Weights
 
@@ -91,16 +92,25 @@ class Learner:
         config.validate()
         model = as_model_config(model)
         model.validate()
-        self.config, self.model_config = config, model
-        self.ranks = Ranks(config)
+        policy = ShardedModel(model, Ranks(config), scalar_head=scalar_head)
+        self._set_up(model, policy, build_optimizer(config.optim, policy.module), policy.trained, origin_of(model))
+
+    def _set_up(
+        self,
+        model: ModelConfig,
+        policy: ShardedModel,
+        optim: torch.optim.Optimizer,
+        trained: dict[str, Tensor],
+        origin: Origin,
+    ) -> None:
+        self.ranks = policy.ranks
+        self.config = config = self.ranks.config
         self.device, self.dp_process_group = self.ranks.device, self.ranks.dp_group
-        self.policy = ShardedModel(model, self.ranks, scalar_head=scalar_head)
-        self.model = self.policy.module
+        self.model_config, self.origin = model, origin
+        self.policy, self.model = policy, policy.module
         self.packing = Packing(config.pack_tokens, 1 if config.deterministic else None, config.shared_prefix)
-        self.optim = build_optimizer(config.optim, self.model)
-        self._trained = self.policy.trained
+        self.optim, self._trained = optim, trained
         self.accumulator = GradientAccumulator(self.policy, self.packing, witnessed=config.witness)
-        self.origin = origin_of(model)
         self.prompting: Mapping[str, Any] | None = None
         """The `prompting` of the dataset that it trains on, which its checkpoints and exports then carry."""
         self.version = 0
@@ -108,7 +118,7 @@ class Learner:
         self.zero_grads()
 
     def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[Tensor]:
-        """Each datum's log-probs: float32 on the CPU, as long as its input, and 0 before its first target."""
+        """Each datum's log-probs: float32 on the CPU, in the shape of its targets, and 0 before its first target."""
         return self.policy.forward(data, self.packing, temperature)
 
     def forward_backward(
@@ -159,7 +169,7 @@ class Learner:
         for work in reversed(passes):
             if work is not passes[-1]:
                 values = self.policy.run(work, temperature).values
-            slope = torch.cat([slopes[i][data[i].first_target :] for i in work.members] or [torch.zeros(1)])
+            slope = torch.cat([slopes[i][data[i].first_target :].flatten() for i in work.members] or [torch.zeros(1)])
             work.is_last = work is passes[0]
             self.accumulator.backward(batch, work, values, values * slope.to(self.device))
         numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
@@ -186,7 +196,7 @@ class Learner:
         """
         change_settings(self.optim, settings)
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
-        self.ranks.sum_replicated(gradients)
+        self._sum_over_ranks(gradients)
         norm = float(whole(torch.nn.utils.get_total_norm(gradients)))
         report = self.accumulator.report(math.isfinite(norm))
         if not report.is_finite:
@@ -201,6 +211,9 @@ class Learner:
             result = StepResult(norm, False, [], report.visits)
         self.zero_grads()
         return result
+
+    def _sum_over_ranks(self, gradients: list[Tensor]) -> None:
+        self.ranks.sum_replicated(gradients)
 
     def zero_grads(self) -> None:
         """Forgets everything since the last optimizer step: the gradient, and the witness's record of it."""

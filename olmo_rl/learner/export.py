@@ -1,7 +1,6 @@
 """From a checkpoint or a live learner to a Hugging Face model or a PEFT adapter, a tensor at a time."""
 
 import functools
-import json
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 from olmo_core.distributed.utils import barrier, get_rank
-from safetensors.torch import save_file
 
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.origin import check_base, origin_of
@@ -20,7 +18,8 @@ from olmo_rl.nn.checkpoint_weights import StoredTensors
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.export import save_hf_folder, whole_folder
 from olmo_rl.nn.folder import POINTER_FILE
-from olmo_rl.nn.hub import hub_name, load_hf_config, load_tokenizer, model_commit, model_folder
+from olmo_rl.nn.hub import load_hf_config, load_tokenizer, model_folder
+from olmo_rl.nn.peft_folder import base_settings, write_adapter
 from olmo_rl.nn.transformer import build_transformer
 from olmo_rl.nn.weights import FolderWeights
 from olmo_rl.store.integrity import require_whole
@@ -108,7 +107,7 @@ def export_model(
         if (start / POINTER_FILE).is_file():
             log.warning(f"PEFT cannot load the base of this adapter, {model.name}. Export that too, or use --merge.")
         with whole_folder(out) as draft:
-            _write_adapter(model, trained, draft)
+            write_adapter(draft, trained, model.lora, base_settings(model))
             save_chat_files(start, draft, chat)
     barrier()
 
@@ -134,24 +133,3 @@ def classifier_config(model: ModelConfig) -> Any:
     tokenizer = load_tokenizer(model.source)
     hf_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     return hf_config
-
-
-def _write_adapter(model: ModelConfig, tensors: dict[str, torch.Tensor], out: Path) -> None:
-    assert model.lora is not None
-    scalar_head = "score.weight" in tensors
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if scalar_head else "CAUSAL_LM",
-        "base_model_name_or_path": hub_name(model.source) or str(model_folder(model.source, weights=False).resolve()),
-        "revision": model_commit(model.source),
-        "r": model.lora.rank,
-        "lora_alpha": model.lora.alpha,
-        "target_modules": sorted({name.split(".")[-2] for name in tensors if name.endswith("lora_a")}),
-        "modules_to_save": ["score"] if scalar_head else None,
-    }
-    renamed = {
-        "base_model.model." + name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"): tensor
-        for name, tensor in tensors.items()
-    }
-    save_file(renamed, out / "adapter_model.safetensors", {"format": "pt"})
-    (out / "adapter_config.json").write_text(json.dumps(settings, indent=2))

@@ -1,6 +1,5 @@
 """Building one rank's part of a model as its layout and hardware ask, and filling it from a folder's weights."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ from olmo_rl.errors import UsageError
 from olmo_rl.learner.parallel import Ranks
 from olmo_rl.learner.settings import LearnerSettings
 from olmo_rl.nn.architecture import hf_name, hf_parts
-from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.config import LoraConfig, ModelConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.heads import LogprobHead
 from olmo_rl.nn.kernel_choice import choose_kernel, fused_norm_works
 from olmo_rl.nn.logprobs import HeadSettings
+from olmo_rl.nn.lora import add_slots, initial_factor
 from olmo_rl.nn.pack_view import Kernel
 from olmo_rl.nn.transformer import PackedTransformer, build_transformer
 from olmo_rl.nn.weights import FolderWeights
@@ -40,9 +40,9 @@ def check_layout(config: LearnerSettings, model: ModelConfig, hf_config: Any, *,
 
 
 def build_shard(
-    model: ModelConfig, hf_config: Any, ranks: Ranks, *, scalar_head: bool, frozen: bool
+    model: ModelConfig, hf_config: Any, ranks: Ranks, *, scalar_head: bool, frozen: bool, slots: LoraConfig | None
 ) -> PackedTransformer:
-    """This rank's part of the model, with storage and no values."""
+    """This rank's part of the model, with storage and no values. `slots` chooses layers for `add_slots`."""
     config = ranks.config
     kernel = _kernel(hf_config, ranks)
     # The compiler fuses the plain norm itself, and the fused one knows nothing of sharded tensors.
@@ -60,6 +60,8 @@ def build_shard(
         # Compiled, the head adds at repeated indices in no fixed order.
         compiled = config.compile_model and ranks.device.type == "cuda" and not config.deterministic
         module.lm_head.settings = HeadSettings(ranks.on_gpu, model.float32_head, compiled)
+    if slots is not None:
+        module.slots = add_slots(module, slots)
     if frozen:
         module.requires_grad_(False)
     module.store_frozen_in(ranks.dtype)
@@ -89,10 +91,9 @@ def load_weights(parameters: Mapping[str, Tensor], source: FolderWeights, hf_con
             raise UsageError(f"The weights of '{model_name}' do not fit its config, which has no place for {name}.")
     for name, parameter in parameters.items():
         shape, key = tuple(parameter.shape), hf_name(name, hf_config)
-        if name.endswith("lora_a"):
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            value = torch.empty(shape).uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
-        elif name.endswith("lora_b") or (key == "score.weight" and key not in source.shapes):
+        if name.endswith(("lora_a", "lora_b")):
+            value = initial_factor(name, shape)
+        elif key == "score.weight" and key not in source.shapes:
             value = torch.zeros(shape)
         else:
             _check_shapes(hf_parts(name, hf_config), shape, source, model_name)

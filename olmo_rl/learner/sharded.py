@@ -15,7 +15,7 @@ from olmo_rl.errors import UsageError
 from olmo_rl.learner.batch import Batch, read_batch
 from olmo_rl.learner.loading import build_shard, check_layout, load_weights
 from olmo_rl.learner.parallel import Ranks
-from olmo_rl.nn.config import ModelConfig
+from olmo_rl.nn.config import LoraConfig, ModelConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.flops import pack_flops
 from olmo_rl.nn.heads import HeadOutput
@@ -50,7 +50,14 @@ class ShardedModel:
     """A loaded model. Every rank must make the same calls, with the same whole batch."""
 
     def __init__(
-        self, model: ModelConfig, ranks: Ranks, *, scalar_head: bool = False, frozen: bool = False, shapes: Any = None
+        self,
+        model: ModelConfig,
+        ranks: Ranks,
+        *,
+        scalar_head: bool = False,
+        frozen: bool = False,
+        shapes: Any = None,
+        slots: LoraConfig | None = None,
     ):
         """A `frozen` model never changes. A rehearsal gives a transformers config as `shapes`, and reads no file."""
         self.ranks, self.dtype = ranks, ranks.dtype
@@ -58,12 +65,12 @@ class ShardedModel:
         self.architecture = architecture_of(self.hf_config)
         check_layout(ranks.config, model, self.hf_config, scalar_head=scalar_head)
         source = None if shapes else FolderWeights(model_folder(model.source))
-        self.module = build_shard(model, self.hf_config, ranks, scalar_head=scalar_head, frozen=frozen)
+        self.module = build_shard(model, self.hf_config, ranks, scalar_head=scalar_head, frozen=frozen, slots=slots)
         self.parameters = self.module.parameters_by_name()
         """This rank's shards."""
         self.trained = {name: value for name, value in self.parameters.items() if value.requires_grad}
         self._count_flops = functools.partial(
-            pack_flops, self.architecture, weight_gradients=model.lora is None, logits=not scalar_head
+            pack_flops, self.architecture, weight_gradients=not (model.lora or slots), logits=not scalar_head
         )
         self._replays_routes = model.routing_replay
         self.routing_counts = None

@@ -75,7 +75,7 @@ class LogprobHead(LMHead):
         distinct, rows = np.unique(rows, return_inverse=True)
         factors = [hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device)), weight]
         if isinstance(self.w_out, LoraLinear) and self.w_out.enabled:
-            factors += [self.w_out.project_down(factors[0]), self.w_out.lora_b]
+            factors += [self.w_out.project_down(factors[0]), self.w_out.up_factor()]
         factors = [cast_once(factor) for factor in factors]
         return HeadOutput(*chunked_logprobs(factors, rows, targets, temperature, self.settings))
 

@@ -21,7 +21,7 @@ from olmo_rl.nn.config import LoraConfig
 from olmo_rl.nn.context_parallel import own_rows
 from olmo_rl.nn.expert_block import ExpertBlock
 from olmo_rl.nn.heads import ScoreHead, join_shares
-from olmo_rl.nn.lora import add_adapters
+from olmo_rl.nn.lora import LoraLinear, add_adapters
 from olmo_rl.nn.pack_view import Kernel, PackView
 from olmo_rl.nn.packing import Pack
 from olmo_rl.nn.precision import cast_once
@@ -34,6 +34,8 @@ class PackedTransformer(Transformer):
     """With a pack it returns a `HeadOutput` for the pack's targets. Without one it is the stock model."""
 
     kernel: Kernel = "blocks"
+    slots: dict[str, LoraLinear]
+    """Only in a model that several adapters take turns in: the layers that can hold one."""
     _compiled = False
     _cp_mesh: DeviceMesh | None = None
 

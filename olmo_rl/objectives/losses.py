@@ -1,4 +1,4 @@
-"""The type of a per-token loss, and Tinker's five losses with its meanings and defaults. The learner sums them."""
+"""The type of a per-token loss, and Tinker's losses with its meanings and defaults. The learner sums them."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from olmo_rl.errors import UsageError, suggest
+from olmo_rl.objectives.sequences import sequence_mean
 
 Inputs = Mapping[str, Tensor]
 Terms = tuple[Tensor, dict[str, Tensor]]
@@ -51,6 +52,22 @@ def dro(logprobs: Tensor, entropy: Tensor, inputs: Inputs, beta: float = 0.05) -
     return 0.5 * beta * (logprobs - inputs["logprobs"]) ** 2 - logprobs * inputs["advantages"], {}
 
 
+def gspo(
+    logprobs: Tensor,
+    entropy: Tensor,
+    inputs: Inputs,
+    clip_low_threshold: float = 1 - 3e-4,
+    clip_high_threshold: float = 1 + 4e-4,
+) -> Terms:
+    """`ppo` with one ratio for a sequence: the geometric mean over the tokens that `sequence_ratio_mask` marks."""
+    counted = inputs["sequence_ratio_mask"] != 0
+    log_ratios = torch.where(counted, logprobs.detach() - inputs["logprobs"], 0)
+    log_ratio = sequence_mean(log_ratios, inputs) / sequence_mean(counted.float(), inputs).clamp(min=1e-12)
+    # With these as the sampler's log-probs, each token has its sequence's ratio, and its own log-prob's gradient.
+    shifted = {**inputs, "logprobs": logprobs.detach() - log_ratio}
+    return ppo(logprobs, entropy, shifted, clip_low_threshold, clip_high_threshold)
+
+
 _POLICY_INPUTS = ("logprobs", "advantages")
 LOSSES: dict[str, tuple[Callable[..., Terms], tuple[str, ...]]] = {
     "cross_entropy": (cross_entropy, ("weights",)),
@@ -58,6 +75,7 @@ LOSSES: dict[str, tuple[Callable[..., Terms], tuple[str, ...]]] = {
     "ppo": (ppo, _POLICY_INPUTS),
     "cispo": (cispo, _POLICY_INPUTS),
     "dro": (dro, _POLICY_INPUTS),
+    "gspo": (gspo, (*_POLICY_INPUTS, "sequence_ratio_mask")),
 }
 
 

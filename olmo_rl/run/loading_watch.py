@@ -8,7 +8,7 @@ from typing import ClassVar
 from olmo_core.train.callbacks import Callback
 
 from olmo_rl.distributed.control import ControlGroup
-from olmo_rl.distributed.watchdog import Watchdog
+from olmo_rl.distributed.watchdog import TRAINING_SETTING, Watchdog
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.run.process import join_ranks
 from olmo_rl.train.lifecycle.run_folder import RunFolderCallback
@@ -30,14 +30,14 @@ class LoadingWatch(Callback):
 
 
 @contextlib.contextmanager
-def watching_the_start(timeout: float) -> Iterator[LoadingWatch]:
+def watching_the_start(timeout: float, setting: str = TRAINING_SETTING) -> Iterator[LoadingWatch]:
     """Joins the ranks, and ends them all if one fails, freezes or gets stuck before training starts."""
-    alone = Watchdog(None, timeout, loading=True)
+    alone = Watchdog(None, timeout, loading=True, setting=setting)
     alone.start("waiting for the other ranks to start")
     try:
         join_ranks()
         control = ControlGroup()
-        watch = LoadingWatch(control, Watchdog(control, timeout, loading=True))
+        watch = LoadingWatch(control, Watchdog(control, timeout, loading=True, setting=setting))
         watch.watchdog.start("loading the data and the model")
     finally:
         alone.stop()

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from olmo_rl.engines.embedded.adapters import HEAD, Adapter, AdapterMix
 from olmo_rl.engines.embedded.cache import PagedCache
 from olmo_rl.engines.embedded.kernels import load_kernels
 from olmo_rl.engines.embedded.model import Model
-from olmo_rl.engines.updates.adapters import DOWN
 
 LEAST_WEIGHTS = 10_000_000
 """A smaller model gains less in a whole run than compiling costs."""
@@ -28,6 +28,8 @@ class CompiledDecoder:
         self._model, self._cache, self._kernels = model, cache, kernels
         self._architecture = model.architecture
         self._lanes = kernels.lanes()
+        self._adapters: list[tuple[Adapter, np.ndarray]] = []
+        """Those of the pass under way, each with a mask that has all bits set for its rows."""
 
     @classmethod
     def if_it_suits(cls, model: Model, cache: PagedCache) -> "CompiledDecoder | None":
@@ -47,16 +49,22 @@ class CompiledDecoder:
 
     def can_take(self, starts: np.ndarray, counts: np.ndarray) -> bool:
         """A pass in which each sequence adds `counts` tokens after its first `starts`."""
-        has_adapters = any(name.endswith(DOWN) for name in self._model.tensors)
-        return bool((counts == 1).all() and starts.max() < MOST_POSITIONS) and not has_adapters
+        # An adapter that came with the weights has not been padded to a rank that suits the kernels.
+        return bool((counts == 1).all() and starts.max() < MOST_POSITIONS) and not self._model.adapter.factors
 
-    def logits(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray) -> Tensor:
+    def logits(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray, adapters: AdapterMix) -> Tensor:
         """Caches the key and value of each row's token, at its position in its pages, and returns each row's logits."""
         model, norms = self._model, self._architecture.norms
         used_rows = len(tokens)
         padding = -used_rows % self._lanes
         tables = np.ascontiguousarray(tables, np.int32)
         positions = np.ascontiguousarray(positions, np.int64)
+
+        self._adapters = []
+        for adapter, has_it in adapters.members:
+            mask = np.zeros(used_rows + padding, np.int32)
+            mask[:used_rows] = -1 if has_it is None else np.where(has_it, -1, 0)
+            self._adapters.append((adapter, mask))
 
         padded_positions = torch.from_numpy(np.pad(positions, (0, padding)))
         turns = {}
@@ -67,17 +75,18 @@ class CompiledDecoder:
         x = model.embedding[torch.from_numpy(np.pad(tokens, (0, padding)))].T.contiguous()
         mixed = x.new_zeros(model.heads * model.head_size, x.shape[1])
         for index, layer in enumerate(model.layers):
-            qkv = self._project(layer, "qkv", self._block_norm(x, layer, norms.before_attention))
+            qkv = self._project(index, "qkv", self._block_norm(x, layer, norms.before_attention))
             self._prepare_queries_and_keys(qkv, layer, *turns[model.kinds[index]])
             self._attend(index, qkv, tables, positions, out=mixed)
-            x += self._block_norm(self._project(layer, "self_attn.o_proj", mixed), layer, norms.after_attention)
-            update = self._feed_forward(layer, self._block_norm(x, layer, norms.before_mlp))
+            x += self._block_norm(self._project(index, "self_attn.o_proj", mixed), layer, norms.after_attention)
+            update = self._feed_forward(index, self._block_norm(x, layer, norms.before_mlp))
             x += self._block_norm(update, layer, norms.after_mlp)
 
         self._norm(x, model.tensors["model.norm.weight"], out=x)
-        by_token = self._product(model.head, None, x)
+        by_token = self._adapted(self._product(model.head, None, x), x, HEAD)
         logits = x.new_empty(used_rows, len(by_token))
         self._kernels.transpose(by_token.data_ptr(), logits.data_ptr(), len(by_token), used_rows, x.shape[1])
+        self._adapters = []
         return logits
 
     def _prepare_queries_and_keys(self, qkv: Tensor, layer: dict[str, Any], cos: Tensor, sin: Tensor) -> None:
@@ -108,13 +117,25 @@ class CompiledDecoder:
             self._architecture.attention_scale,
         )
 
-    def _feed_forward(self, layer: dict[str, Any], x: Tensor) -> Tensor:
-        gate, up = self._project(layer, "gate_up", x).chunk(2)
+    def _feed_forward(self, index: int, x: Tensor) -> Tensor:
+        gate, up = self._project(index, "gate_up", x).chunk(2)
         self._kernels.gate(gate.data_ptr(), up.data_ptr(), gate.numel())
-        return self._project(layer, "mlp.down_proj", gate)
+        return self._project(index, "mlp.down_proj", gate)
 
-    def _project(self, layer: dict[str, Any], name: str, x: Tensor) -> Tensor:
-        return self._product(layer[f"{name}.weight"], layer.get(f"{name}.bias"), x)
+    def _project(self, index: int, name: str, x: Tensor) -> Tensor:
+        layer = self._model.layers[index]
+        product = self._product(layer[f"{name}.weight"], layer.get(f"{name}.bias"), x)
+        return self._adapted(product, x, f"{index}.{name}")
+
+    def _adapted(self, product: Tensor, x: Tensor, projection: str) -> Tensor:
+        inputs, rows = x.shape
+        for adapter, mask in self._adapters:
+            for down, up, outputs in adapter.factors.get(projection, ()):
+                low = x.new_empty(len(down), rows)
+                out = product.data_ptr() + outputs.start * rows * product.element_size()
+                pointers = (down.data_ptr(), up.data_ptr(), x.data_ptr(), low.data_ptr(), mask.ctypes.data, out)
+                self._kernels.adapt(*pointers, *up.shape, inputs, rows)
+        return product
 
     def _product(self, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         (outputs, inputs), rows = weight.shape, x.shape[1]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import queue
 import threading
@@ -15,6 +16,7 @@ import psutil
 import torch
 
 from olmo_rl.engines.checks import check_request, check_weights, checked_tensors, starting_completions
+from olmo_rl.engines.embedded.adapters import Adapter
 from olmo_rl.engines.embedded.cache import PAGE, PagedCache, bytes_per_token, pages_for
 from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.rows import Job
@@ -22,10 +24,15 @@ from olmo_rl.engines.embedded.scheduler import Scheduler
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.embedded.threads import CrowdingWatch, release_cpu_threads
 from olmo_rl.engines.protocol import CacheUse, Request
+from olmo_rl.engines.scores import ScoreSheet
+from olmo_rl.engines.updates.adapters import adapter_shapes
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.nn.peft_folder import read_adapter
 from olmo_rl.types import Completion, Weights
 
 log = logging.getLogger(__name__)
+
+CACHED_ADAPTERS = 8
 
 
 class TorchEngine:
@@ -75,6 +82,8 @@ class TorchEngine:
         self._open: dict[str, Job] = {}
         self._scheduler: Scheduler
         self._built = self._paused = False
+        self._read_adapter = functools.lru_cache(CACHED_ADAPTERS)(self._load_adapter)
+        self._reading_adapter = asyncio.Lock()
 
     async def start(self) -> None:
         self._ended = None
@@ -83,12 +92,17 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> tuple[Completion, ...]:
         check_request(request, vocab_size=self._config.vocab_size, max_length=self._max_length)
+        adapter = None
+        if request.adapter is not None and self._ended is None:
+            async with self._reading_adapter:  # Requests that come together then share one copy.
+                adapter = await asyncio.to_thread(self._read_adapter, request.adapter)
         if self._ended is not None:
             raise self._failure()
         if request.id in self._open:
             raise UsageError(f"Request '{request.id}' is already running: give each request its own id.")
         completions = starting_completions(request)
         job = Job(request, completions, [index for index, part in enumerate(completions) if not part.finish])
+        job.adapter, job.scores = adapter, ScoreSheet(request) if request.scoring else None
         job.result.set_running_or_notify_cancel()  # From here on, only the worker settles it.
         self._open[request.id] = job
         try:
@@ -147,6 +161,17 @@ class TorchEngine:
         if self._worker.is_alive():
             self._post(_close)
             await asyncio.to_thread(self._worker.join)
+        self._read_adapter.cache_clear()
+
+    def _load_adapter(self, folder: str) -> Adapter:
+        model = self._scheduler.model
+        tensors, scale = read_adapter(Path(folder))
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if shapes != adapter_shapes(shapes, model.architecture.shapes() | {"lm_head.weight": tuple(model.head.shape)}):
+            raise UsageError(f"The adapter in {folder} does not fit the engine's model.")
+        adapter = model.adapter_from(tensors, scale)
+        release_cpu_threads()
+        return adapter
 
     def _post(self, command: Callable[[], Any]) -> Future[Any]:
         done: Future[Any] = Future()

@@ -18,6 +18,7 @@ enum { LANES = 4, TILE_OUTPUTS = 8 };
 enum { PAGE = 16 }; /* As in cache.py. */
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 #define AT(pointer) (*(Vector *)(pointer))
 
 /* glibc has a vector form of expf. math.h admits that only under -ffast-math, which would break NaN. */
@@ -61,6 +62,36 @@ void product(const float *weight, const float *bias, const float *x, float *out,
                 multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 3);
             row += vectors * LANES;
         }
+    }
+}
+
+/* out += up @ down @ x, in the rows whose `owned` has all bits set. `low` is room for down @ x.
+ * Masking bits, unlike multiplying by 0, keeps one adapter's NaN out of the other rows. */
+void adapt(
+    const float *down, const float *up, const float *x, float *low, const int32_t *owned, float *out, long outputs,
+    long rank, long inputs, long rows) {
+    long first = 0, end = rows;
+    while (first < rows && !owned[first])
+        first++;
+    while (end > first && !owned[end - 1])
+        end--;
+    first = first / LANES * LANES;
+#pragma omp parallel
+    {
+#pragma omp for
+        for (long start = 0; start < rank; start += TILE_OUTPUTS)
+            for (long row = first; row < end; row += LANES)
+                multiply_tile(down + start * inputs, 0, x + row, low + start * rows + row, inputs, rows, 1);
+#pragma omp for nowait
+        for (long output = 0; output < outputs; output++)
+            for (long row = first; row < end; row += LANES) {
+                Vector sums[4] = {0};
+                for (long i = 0; i < rank; i += 4)
+                    for (int j = 0; j < 4; j++)
+                        sums[j] += up[output * rank + i + j] * AT(low + (i + j) * rows + row);
+                Vector sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+                AT(out + output * rows + row) += (Vector)((Mask)sum & *(const Mask *)(owned + row));
+            }
     }
 }
 

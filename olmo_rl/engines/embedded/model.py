@@ -1,12 +1,14 @@
 """The forward pass of every model family, for inference only, with fused projections."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from olmo_rl.engines.embedded.adapters import HEAD, Adapter, AdapterMix, Factors
 from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.engines.updates.adapters import DOWN, UP
 from olmo_rl.nn.experts import mix, route
@@ -19,15 +21,9 @@ FUSED = {
 }
 PROJECTIONS = {**FUSED, "self_attn.o_proj": ("self_attn.o_proj",), "mlp.down_proj": ("mlp.down_proj",)}
 EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+RANK_MULTIPLE = 8
+"""The compiled kernels compute this many outputs at a time."""
 ROTATED = (".q_proj.", ".k_proj.", ".q_norm.", ".k_norm.")
-
-
-class Adapter(NamedTuple):
-    """Adds `x @ down.T @ up.T` to some of a projection's outputs."""
-
-    down: Tensor
-    up: Tensor
-    outputs: slice
 
 
 class Model:
@@ -72,7 +68,8 @@ class Model:
                     self.layers[int(number)][rest] = self.tensors[name]
         self.embedding = self.tensors["model.embed_tokens.weight"]
         self.head = self.tensors.get("lm_head.weight", self.embedding)
-        self.head_adapters: list[Adapter] = []
+        self.adapter = Adapter({})
+        """The one that came with the weights, if any did."""
 
     def _empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -86,35 +83,47 @@ class Model:
         for name in held:
             del self.tensors[name]
         self.tensors |= {name: self._empty(shape) for name, shape in wanted.items()}
+        self.adapter = self._arranged(self.tensors)
 
-        self.head_adapters = self._adapters_of(["lm_head"])
-        for index, layer in enumerate(self.layers):
+    def adapter_from(self, given: Mapping[str, Tensor], scale: float) -> Adapter:
+        """A copy of an adapter in Hugging Face's layout, for the requests that ask for it. Any thread may call it."""
+        tensors = {}
+        for name, tensor in given.items():
+            missing = -tensor.shape[0 if name.endswith(DOWN) else 1] % RANK_MULTIPLE
+            tensor = F.pad(tensor, (0, 0, 0, missing)) if name.endswith(DOWN) else F.pad(tensor * scale, (0, missing))
+            tensors[name] = self._empty(tuple(tensor.shape))
+            stored, tensor = self._aligned(name, tensors[name], tensor)
+            stored.copy_(tensor)
+        return self._arranged(tensors)
+
+    def _arranged(self, tensors: Mapping[str, Tensor]) -> Adapter:
+        """The adapter among these tensors, by the projections that we compute."""
+        factors: dict[str, list[Factors]] = {}
+        if HEAD + DOWN in tensors:
+            factors[HEAD] = [Factors(tensors[HEAD + DOWN], tensors[HEAD + UP], slice(0, len(self.head)))]
+        for index in range(len(self.layers)):
             for projection, parts in PROJECTIONS.items():
-                layer[f"{projection}.adapters"] = self._adapters_of([f"model.layers.{index}.{part}" for part in parts])
-
-    def _adapters_of(self, parts: list[str]) -> list[Adapter]:
-        """Of a projection whose outputs are those of `parts`, side by side."""
-        adapters, start = [], 0
-        for part in parts:
-            if f"{part}.weight" in self.tensors:  # A tied head has none.
-                outputs = slice(start, start + len(self.tensors[f"{part}.weight"]))
-                if part + DOWN in self.tensors:
-                    adapters.append(Adapter(self.tensors[part + DOWN], self.tensors[part + UP], outputs))
-                start = outputs.stop
-        return adapters
+                start = 0
+                for part in parts:
+                    name = f"model.layers.{index}.{part}"
+                    outputs = slice(start, start + len(self.tensors.get(f"{name}.weight", ())))
+                    start = outputs.stop
+                    if name + DOWN in tensors:
+                        found = Factors(tensors[name + DOWN], tensors[name + UP], outputs)
+                        factors.setdefault(f"{index}.{projection}", []).append(found)
+        return Adapter(factors)
 
     def load(self, name: str, tensor: Tensor) -> None:
-        stored, given = self._aligned(name, tensor.detach())
+        stored, given = self._aligned(name, self.tensors[name], tensor.detach())
         stored.copy_(given)
 
     def read(self, name: str, into: Tensor) -> None:
         """The opposite of `load`."""
-        stored, wanted = self._aligned(name, into)
+        stored, wanted = self._aligned(name, self.tensors[name], into)
         wanted.copy_(stored)
 
-    def _aligned(self, name: str, theirs: Tensor) -> tuple[Tensor, Tensor]:
+    def _aligned(self, name: str, ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
         """Views of our tensor and of one in Hugging Face's layout, in which the same value has the same place."""
-        ours = self.tensors[name]
         if name.endswith(DOWN) or not any(part in name for part in ROTATED):
             return ours, theirs
         # RoPE turns features i and i + half together. Stored side by side they are one complex number, and the
@@ -122,8 +131,9 @@ class Model:
         half = self.head_size // 2
         return ours.unflatten(0, (-1, half, 2)).transpose(1, 2), theirs.unflatten(0, (-1, 2, half))
 
-    def logits(self, tokens: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
-        """Caches the keys and values of all `tokens`, and returns float32 logits at the `wanted` indices."""
+    def logits(self, tokens: Tensor, attention: Attention, indices: np.ndarray, adapters: AdapterMix) -> Tensor:
+        """Caches the keys and values of all `tokens`, and returns float32 logits at the ascending `indices`."""
+        wanted = torch.from_numpy(indices).to(self.device)
         positions = torch.from_numpy(attention.positions).to(self.device)[:, None, None]
         turns = {kind: torch.polar(scale, positions * speeds) for kind, (speeds, scale) in self.ropes.items()}
         norms, x = self.architecture.norms, self.embedding[tokens]
@@ -134,15 +144,16 @@ class Model:
         wanted_rows: Tensor | slice = wanted
         for index, layer in enumerate(self.layers):
             inputs = self._block_norm(x, layer, norms.before_attention)
-            mixed = attention(index, *self._qkv(layer, inputs, turns[self.kinds[index]]), self.windows[index])
+            turn = turns[self.kinds[index]]
+            mixed = attention(index, *self._qkv(index, inputs, turn, adapters), self.windows[index])
             if layer is self.layers[-1] and len(wanted) < len(tokens):
                 x, mixed = _padded(x[wanted]), mixed[wanted]
-                wanted_rows = slice(len(wanted))
-            update = _project(layer, "self_attn.o_proj", _padded(mixed))
+                wanted_rows, adapters = slice(len(wanted)), adapters.narrowed(indices)
+            update = self._project(index, "self_attn.o_proj", _padded(mixed), adapters)
             x += self._block_norm(update, layer, norms.after_attention)
             inputs = self._block_norm(x, layer, norms.before_mlp)
             if self.architecture.experts is None:
-                update = self._feed_forward(layer, inputs)
+                update = self._feed_forward(index, inputs, adapters)
             else:
                 routing = route(F.linear(inputs, layer["mlp.gate.weight"]), self.architecture.experts)
                 update = mix(inputs.contiguous(), routing, *(layer[part] for part in EXPERT_PARTS))
@@ -153,13 +164,15 @@ class Model:
         if self.float32_head:
             x = x[: len(wanted)]
             logits = float32_product(x, self.head, on_gpu=x.is_cuda)
-            for adapter in self.head_adapters:
-                logits += float32_product(F.linear(x, adapter.down), adapter.up, on_gpu=x.is_cuda)
+            for factors, owned in adapters.factors_of(HEAD):
+                rows = slice(None) if owned is None else owned
+                logits[rows] += float32_product(F.linear(x[rows], factors.down), factors.up, on_gpu=x.is_cuda)
             return logits
-        return _adapted(_linear(x, self.head), x, self.head_adapters)[: len(wanted)].contiguous().float()
+        return _adapted(_linear(x, self.head), x, HEAD, adapters)[: len(wanted)].contiguous().float()
 
-    def _qkv(self, layer: dict[str, Any], x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = _project(layer, "qkv", x)[: len(turn)].contiguous().view(len(turn), -1, self.head_size)
+    def _qkv(self, index: int, x: Tensor, turn: Tensor, adapters: AdapterMix) -> tuple[Tensor, Tensor, Tensor]:
+        layer = self.layers[index]
+        qkv = self._project(index, "qkv", x, adapters)[: len(turn)].contiguous().view(len(turn), -1, self.head_size)
         queries, keys, values = qkv.split_with_sizes([self.heads, self.key_heads, self.key_heads], 1)
         if "self_attn.q_norm.weight" in layer:
             for part, weight in (queries, layer["self_attn.q_norm.weight"]), (keys, layer["self_attn.k_norm.weight"]):
@@ -175,13 +188,18 @@ class Model:
             queries *= self.architecture.attention_scale * self.head_size**0.5
         return queries, keys, values
 
-    def _feed_forward(self, layer: dict[str, Any], x: Tensor) -> Tensor:
-        gate, up = _project(layer, "gate_up", x).chunk(2, 1)
+    def _feed_forward(self, index: int, x: Tensor, adapters: AdapterMix) -> Tensor:
+        gate, up = self._project(index, "gate_up", x, adapters).chunk(2, 1)
         if self.architecture.activation == "silu":
             gate = F.silu(gate, inplace=True)
         else:
             gate = F.gelu(gate, approximate="tanh")
-        return _project(layer, "mlp.down_proj", gate.mul_(up))
+        return self._project(index, "mlp.down_proj", gate.mul_(up), adapters)
+
+    def _project(self, index: int, name: str, x: Tensor, adapters: AdapterMix) -> Tensor:
+        layer = self.layers[index]
+        product = _linear(x, layer[f"{name}.weight"], layer.get(f"{name}.bias"))
+        return _adapted(product, x, f"{index}.{name}", adapters)
 
     def _block_norm(self, x: Tensor, layer: dict[str, Any], name: str | None) -> Tensor:
         return x if name is None else self._norm(x, layer[f"{name}.weight"])
@@ -215,12 +233,10 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-def _project(layer: dict[str, Any], name: str, x: Tensor) -> Tensor:
-    product = _linear(x, layer[f"{name}.weight"], layer.get(f"{name}.bias"))
-    return _adapted(product, x, layer.get(f"{name}.adapters", []))
-
-
-def _adapted(product: Tensor, x: Tensor, adapters: list[Adapter]) -> Tensor:
-    for adapter in adapters:
-        product[:, adapter.outputs] += _linear(_linear(x, adapter.down), adapter.up)
+def _adapted(product: Tensor, x: Tensor, projection: str, adapters: AdapterMix) -> Tensor:
+    for factors, owned in adapters.factors_of(projection):
+        if owned is None:
+            product[:, factors.outputs] += _linear(_linear(x, factors.down), factors.up)
+        else:
+            product[:, factors.outputs].index_add_(0, owned, F.linear(F.linear(x[owned], factors.down), factors.up))
     return product

@@ -6,8 +6,10 @@ from typing import Literal
 
 import numpy as np
 
+from olmo_rl.engines.embedded.adapters import Adapter
 from olmo_rl.engines.embedded.cache import PAGE, PagedCache, pages_for
-from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.protocol import Request, Scoring
+from olmo_rl.engines.scores import ScoreSheet
 from olmo_rl.types import Completion
 
 
@@ -20,6 +22,14 @@ class Job:
     """Out of date for the samples that are in a row."""
     waiting: list[int]
     result: Future[tuple[Completion, ...]] = field(default_factory=Future)
+    adapter: Adapter | None = None
+    scores: ScoreSheet | None = None
+
+    @property
+    def session(self) -> str | None:
+        """A cache serves only the adapter that computed it."""
+        session, adapter = self.request.session, self.request.adapter
+        return session if session is None or adapter is None else f"{session} {adapter}"
 
 
 class Rows:
@@ -37,6 +47,12 @@ class Rows:
             (6, count), np.int64
         )
         self.temperature, self.top_p = np.zeros((2, count))
+        self.top_k, self.top_count = np.zeros((2, count), np.int64)
+        """How many of the likeliest tokens a row draws from, and how many it reports. 0 is off."""
+        self.scored_from = np.zeros(count, np.int64)
+        """The first position whose log-prob must be computed, and so cannot come from another row's cache."""
+        self.adapter = np.zeros(count, np.int64)
+        """Rows have the same number here if they have the same adapter."""
         self.urgent, self.has_stop_strings = np.zeros((2, count), bool)
         self.stale = np.zeros(count, bool)
         """Whether older weights computed some of the row's cache, so that no new request may share it."""
@@ -72,6 +88,9 @@ class Rows:
             self.routes[row] = list(part.routes_of_all_tokens())
         self.prompt_length[rows], self.limit[rows], self.cached[rows], self.stale[rows] = start, limit, 0, False
         self.temperature[rows], self.top_p[rows] = sampling.temperature, sampling.top_p
+        scoring = request.scoring or Scoring()
+        self.top_k[rows], self.top_count[rows] = request.top_k or 0, scoring.top
+        self.scored_from[rows], self.adapter[rows] = scoring.prompt_from or limit, id(job.adapter)
         self.urgent[rows], self.has_stop_strings[rows] = request.urgent, bool(sampling.stop_strings)
         self.stop_tokens[rows] = -1
         self.stop_tokens[rows, : len(sampling.stop_tokens)] = sampling.stop_tokens
@@ -104,11 +123,15 @@ class Rows:
         self.table[row, : len(pages)] = pages
         self.cached[row], self.stale[row] = length, False
 
+    def reusable(self, row: int) -> int:
+        """How many of the row's tokens may come from a cache. Those whose logits are needed may not."""
+        return int(min(self.length[row], self.scored_from[row])) - 1
+
     def longest_match(self, row: int, others: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
         """Which of `others` begins most like the row within its first `lengths` tokens, and for how many tokens."""
         if not len(others):
             return row, 0
-        width = self.length[row] - 1  # The last token is always computed: its logits are needed.
+        width = self.reusable(row)
         same = np.logical_and.accumulate(self.tokens[others, :width] == self.tokens[row, :width], axis=1)
         matches = np.minimum(same.sum(1), lengths)
         return int(others[matches.argmax()]), int(matches.max())

@@ -20,11 +20,17 @@ def _scramble(bits: np.ndarray) -> np.ndarray:
 
 
 def draw(
-    logits: Tensor, temperatures: np.ndarray, top_ps: np.ndarray, rows: np.ndarray, randoms: np.ndarray
+    logits: Tensor,
+    temperatures: np.ndarray,
+    top_ps: np.ndarray,
+    rows: np.ndarray,
+    randoms: np.ndarray,
+    top_ks: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A token and its log-prob for each of `randoms`, from its row of `logits`, which is overwritten.
+    """A token and its log-prob for each of `randoms`, from its row of `logits`, which then holds the odds.
 
-    Temperature and top-p are given for each row. Logits that are not finite give a valid token and NaN.
+    Temperature, top-p and top-k (0 is off) are given for each row. Logits that are not finite give a valid token
+    and NaN.
     """
 
     def here(array: np.ndarray) -> Tensor:
@@ -37,6 +43,11 @@ def draw(
     if (divisors != 1).any():
         odds.div_(here(divisors)[:, None])
     odds.exp_()
+    if top_ks is not None:
+        for count in np.unique(top_ks[(top_ks > 0) & (top_ks < vocabulary)]):
+            limited = here(np.flatnonzero((top_ks == count) & ~greedy))
+            kept = odds[limited]
+            odds[limited] = kept.masked_fill_(kept < kept.topk(int(count)).values[:, -1:], 0)
     truncated = np.flatnonzero((top_ps < 1) & ~greedy)
     if len(truncated):
         odds[here(truncated)] = _nucleus(odds[here(truncated)], here(top_ps[truncated]))

@@ -7,6 +7,7 @@ behaves like a new one.
 import numpy as np
 import torch
 
+from olmo_rl.engines.embedded.adapters import AdapterMix
 from olmo_rl.engines.embedded.attention import Attention
 from olmo_rl.engines.embedded.cache import PagedCache, pages_for
 from olmo_rl.engines.embedded.decoder import CompiledDecoder
@@ -14,6 +15,7 @@ from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.parked import ParkedTurns
 from olmo_rl.engines.embedded.rows import Job, Rows
 from olmo_rl.engines.embedded.sampler import draw, uniforms
+from olmo_rl.engines.embedded.scoring import prompt_spans, score_draws, score_prompt
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.protocol import CacheUse
 
@@ -87,9 +89,11 @@ class Scheduler:
         logits_row[leaders] = np.arange(len(leaders))
         drawing = rows.order[logits_row[rows.leader[rows.order]] >= 0]
         randoms = uniforms(rows.seed[drawing], rows.length[drawing] - rows.prompt_length[drawing])
+        sources = logits_row[rows.leader[drawing]]
         tokens, logprobs = draw(
-            logits, rows.temperature[leaders], rows.top_p[leaders], logits_row[rows.leader[drawing]], randoms
+            logits, rows.temperature[leaders], rows.top_p[leaders], sources, randoms, rows.top_k[leaders]
         )
+        score_draws(rows, drawing, logits, sources)
         if self.model.routes is not None:
             routes = torch.stack(self.model.routes, 1).byte().cpu().numpy()
             for row in drawing:
@@ -101,12 +105,26 @@ class Scheduler:
     def _forward(self, running: np.ndarray, starts: np.ndarray, counts: np.ndarray, wanted: np.ndarray) -> torch.Tensor:
         """Computes `counts` tokens of each running row, and returns the logits after those of the `wanted` rows."""
         rows, device = self.rows, self.model.device
+        own = [rows.samples[row][0].adapter for row in running]
+        adapters = AdapterMix(self.model.adapter, own, np.repeat(np.arange(len(running)), counts))
         if self._decoder is not None and wanted.all() and self._decoder.can_take(starts, counts):
-            return self._decoder.logits(rows.tokens[running, starts], starts, rows.table[running])
+            return self._decoder.logits(rows.tokens[running, starts], starts, rows.table[running], adapters)
         attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
         inputs = torch.from_numpy(rows.tokens[running[attention.sequences], attention.positions]).to(device)
-        last_tokens = torch.from_numpy(counts.cumsum()[wanted] - 1).to(device)
-        return self.model.logits(inputs, attention, last_tokens)
+        last_tokens = counts.cumsum()[wanted] - 1
+        spans = prompt_spans(rows, running, starts, counts)
+        if not spans:
+            return self.model.logits(inputs, attention, last_tokens, adapters)
+
+        needed = np.sort(np.concatenate([last_tokens, *(span.predictors for span in spans)]))
+        logits = self.model.logits(inputs, attention, needed, adapters)
+        for span in spans:
+            first = int(needed.searchsorted(span.predictors[0]))
+            score_prompt(span, logits[first : first + len(span.predictors)])
+        places = torch.from_numpy(needed.searchsorted(last_tokens)).to(device)
+        if self.model.routes is not None:
+            self.model.routes = [routes[places] for routes in self.model.routes]
+        return logits[places]
 
     @property
     def _available_pages(self) -> int:
@@ -157,10 +175,10 @@ class Scheduler:
             if not budget:
                 break
             if not rows.cached[row]:
-                fresh = ~rows.stale[leaders]
+                fresh = ~rows.stale[leaders] & (rows.adapter[leaders] == rows.adapter[row])
                 source, shared = rows.longest_match(row, leaders[fresh], rows.cached[leaders[fresh]])
-                session = rows.samples[row][0].request.session
-                pages, parked = self.parked.longest_match(session, rows.tokens[row, : rows.length[row] - 1])
+                session = rows.samples[row][0].session
+                pages, parked = self.parked.longest_match(session, rows.tokens[row, : rows.reusable(row)])
                 coming = leaders[fresh & prefilling & (counts > 0)]
                 if rows.longest_match(row, coming, rows.length[coming])[1] >= max(shared, parked) + WORTH_WAITING:
                     continue
@@ -189,11 +207,11 @@ class Scheduler:
 
     def _park(self, row: int) -> None:
         rows = self.rows
-        session, cached = rows.samples[row][0].request.session, rows.cached[row]
+        session, cached = rows.samples[row][0].session, rows.cached[row]
         if session is not None and cached and not rows.stale[row]:
             self.parked.park(session, rows.tokens[row, :cached], rows.table[row, : pages_for(cached)])
 
     def _return_if_finished(self, job: Job) -> None:
         if all(completion.finish for completion in job.completions):
             self.jobs.remove(job)
-            job.result.set_result(tuple(job.completions))
+            job.result.set_result(job.scores.attach_to(job.completions) if job.scores else tuple(job.completions))

@@ -56,7 +56,8 @@ class Host:
     async def generate(self, request: Request, key: str) -> tuple[Completion, ...]:
         self._reported[key] = [len(part.tokens) for part in request.partial] or [0] * len(request.seeds)
         try:
-            return tuple(map(packed, await self._engine.generate(replace(request, id=key))))
+            completions = await self._engine.generate(replace(request, id=key))
+            return completions if request.scoring else tuple(map(packed, completions))
         finally:
             del self._reported[key]
 

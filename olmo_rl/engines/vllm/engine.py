@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ import numpy as np
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from olmo_rl.engines.checks import starting_completions
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.growing import GrowingCompletion
-from olmo_rl.engines.protocol import CacheUse, Request
+from olmo_rl.engines.protocol import CacheUse, Request, Scoring
+from olmo_rl.engines.scores import ScoreSheet
 from olmo_rl.engines.spec import EngineSpec
 from olmo_rl.engines.updates.parcels import Parcel
 from olmo_rl.engines.vllm.arguments import engine_arguments
@@ -67,14 +70,16 @@ class VllmEngine:
             raise UsageError(f"vLLM cannot sample below temperature {LOWEST_TEMPERATURE}. Use that, or 0 for greedy.")
         self._stops.watch(request.sampling.stop_strings)
         samples = self._open[request.id] = [GrowingCompletion.copy_of(part) for part in starting_completions(request)]
+        sheet = ScoreSheet(request) if request.scoring else None
         tasks = [
-            asyncio.create_task(self._draw(request, seed, sample))
-            for seed, sample in zip(request.seeds, samples, strict=True)
+            asyncio.create_task(self._draw(request, index, sample, sheet))
+            for index, sample in enumerate(samples)
             if not sample.finish
         ]
         try:
             await asyncio.gather(*tasks)
-            return tuple(sample.so_far() for sample in samples)
+            completions = tuple(sample.so_far() for sample in samples)
+            return sheet.attach_to(completions) if sheet else completions
         finally:
             del self._open[request.id]
             for task in tasks:
@@ -167,8 +172,10 @@ class VllmEngine:
             await self._llm.wake_up(sorted(tags & self._asleep))
             self._asleep -= tags
 
-    async def _draw(self, request: Request, seed: int, sample: GrowingCompletion) -> None:
-        sampling, start = request.sampling, len(sample.tokens)
+    async def _draw(self, request: Request, index: int, sample: GrowingCompletion, sheet: ScoreSheet | None) -> None:
+        sampling, scoring = request.sampling, request.scoring or Scoring()
+        seed, start = request.seeds[index], len(sample.tokens)
+        scores_prompt = scoring.prompt_from is not None and index == 0
         if sample.tokens:
             # The same seed would use again the random numbers that drew the first tokens.
             seed = int(np.random.default_rng([seed, len(sample.tokens)]).integers(2**63))
@@ -176,11 +183,13 @@ class VllmEngine:
             max_tokens=sampling.max_tokens - len(sample.tokens),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
+            top_k=request.top_k or 0,
             seed=seed,
             stop_token_ids=list(sampling.stop_tokens),
             ignore_eos=True,
             detokenize=False,
-            logprobs=0,
+            logprobs=scoring.top,
+            prompt_logprobs=scoring.prompt_top if scores_prompt else None,
             flat_logprobs=True,
             output_kind=RequestOutputKind.DELTA,
             # The prompt's last token is the first that predicts one of ours.
@@ -190,10 +199,13 @@ class VllmEngine:
             while not self._serving.is_set():
                 await self._serving.wait()
             prompt = tokens_input([*request.prompt, *sample.tokens], cache_salt=str(self._updates))
-            outputs = self._llm.generate(prompt, parameters, str(next(self._numbers)), priority=-request.urgent)
+            number, adapter = str(next(self._numbers)), _lora_request(request.adapter)
+            outputs = self._llm.generate(prompt, parameters, number, priority=-request.urgent, lora_request=adapter)
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     self._extend(sample, output.outputs[0], sampling.stop_strings)
+                    if sheet is not None:
+                        _note_scores(sheet, index, output)
                     # vLLM gives all of a request's routes with its last token.
                     if (routes := output.outputs[0].routed_experts) is not None:
                         own = routes[: len(sample.tokens) - start].astype(np.uint8)
@@ -204,8 +216,8 @@ class VllmEngine:
     def _extend(self, sample: GrowingCompletion, delta: Any, stop_strings: tuple[str, ...]) -> None:
         if delta.finish_reason not in (None, "stop", "length"):
             raise RunError(f"vLLM ended a request with '{delta.finish_reason}'.")
-        for token, logprob in zip(delta.token_ids, delta.logprobs.logprobs, strict=True):
-            sample.append(token, logprob, self._version)
+        for token, place in zip(delta.token_ids, delta.logprobs.start_indices, strict=True):
+            sample.append(token, delta.logprobs.logprobs[place], self._version)
             self._drawn += 1
             # Not left to vLLM, which would miss a string that began before a partial completion was taken up again.
             if stop_strings and self._stops.may_end[token]:
@@ -214,3 +226,23 @@ class VllmEngine:
                     sample.finish = "stop"
                     return
         sample.finish = delta.finish_reason
+
+
+def _lora_request(folder: str | None) -> LoRARequest | None:
+    """vLLM knows an adapter by a positive 32-bit number."""
+    return None if folder is None else LoRARequest(folder, zlib.crc32(folder.encode()) // 4 + 1, folder)
+
+
+def _note_scores(sheet: ScoreSheet, sample: int, output: Any) -> None:
+    """At each position, vLLM lists the token that stands there, and then the likeliest."""
+    scoring, drawn, prompt = sheet.scoring, output.outputs[0].logprobs, output.prompt_logprobs
+    for start in drawn.start_indices if scoring.top else ():
+        likeliest = slice(start + 1, start + 1 + scoring.top)
+        sheet.note_draw(sample, drawn.token_ids[likeliest], drawn.logprobs[likeliest])
+    if prompt and scoring.prompt_from is not None:
+        for position in range(scoring.prompt_from, len(prompt)):
+            start = prompt.start_indices[position]
+            likeliest = slice(start + 1, start + 1 + scoring.prompt_top)
+            sheet.prompt_logprobs[position] = prompt.logprobs[start]
+            sheet.prompt_top.tokens[position] = prompt.token_ids[likeliest]
+            sheet.prompt_top.logprobs[position] = prompt.logprobs[likeliest]

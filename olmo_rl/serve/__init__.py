@@ -1,0 +1,1 @@
+"""The Tinker API, served from a shared base model and the engines."""
