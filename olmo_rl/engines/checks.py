@@ -36,10 +36,10 @@ def _request_problems(request: Request, vocab_size: int, max_length: int) -> Ite
         yield f"top_p is {sampling.top_p}, and must be above 0 and at most 1"
     if request.top_k is not None and request.top_k < 1:
         yield f"top_k is {request.top_k}, and must be at least 1"
-    if request.scoring is not None and request.partial:
-        yield "a request with scoring cannot go on from partial completions"
-    if request.scoring is not None and max(request.scoring.top, request.scoring.prompt_top) > vocab_size:
-        yield f"it asks for more of the likeliest tokens than the vocabulary's {vocab_size}"
+    if request.top_logprobs and request.partial:
+        yield "a request with top_logprobs cannot go on from partial completions"
+    if not 0 <= request.top_logprobs <= vocab_size:
+        yield f"it asks for the {request.top_logprobs} likeliest tokens of a vocabulary of {vocab_size}"
     if "" in sampling.stop_strings:
         yield "a stop string is empty"
     if len(request.prompt) + sampling.max_tokens > max_length:

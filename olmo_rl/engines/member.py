@@ -88,8 +88,8 @@ class Member:
         asked_about = dict(self.requests)  # An id may be used again while we wait.
         for name, partial in (await self.engine.partials()).items():
             opened = asked_about.get(name)
-            # Partial completions have no scores, so a request that wants them would begin again.
-            if opened is not None and not opened.result.done() and opened.request.scoring is None:
+            # Partial completions have no top tokens, so a request that wants them would begin again.
+            if opened is not None and not opened.result.done() and not opened.request.top_logprobs:
                 opened.request = replace(opened.request, partial=partial)
 
     async def take_back_requests(self, with_tokens: bool) -> dict[str, OpenRequest]:

@@ -21,18 +21,6 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
-    """Log-probs that are wanted besides those of the sampled tokens."""
-
-    top: int = 0
-    """How many of the likeliest tokens to list at each draw, as the draw saw them."""
-    prompt_from: int | None = None
-    """Score the prompt's tokens from this position on, at temperature 1. The first that can be scored is 1."""
-    prompt_top: int = 0
-    """How many of the likeliest tokens to list at those positions."""
-
-
-@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and all its samples, which go to one engine and share one prefill."""
 
@@ -51,8 +39,8 @@ class Request:
     """The folder of a PEFT adapter that applies to this request alone. Engines cache it, so it must never change."""
     top_k: int | None = None
     """Draw only from this many of the likeliest tokens, before `top_p` applies."""
-    scoring: Scoring | None = None
-    """With it, each result is a `ScoredCompletion`, and there can be no `partial`."""
+    top_logprobs: int = 0
+    """Above 0, each result is a `CompletionWithTop` that lists this many tokens at each draw. It takes no `partial`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,14 +126,15 @@ class ShardedModel:
                 routes = inputs.pop("routes")
             yield Pass(members, pack, inputs, is_last=number == len(packs) - 1, routes=routes)
 
-    def run(self, work: Pass, temperature: float) -> HeadOutput:
+    def run(self, work: Pass, temperature: float, top: int = 0) -> HeadOutput:
         self.ranks.flops += self._count_flops(work.pack, backward=torch.is_grad_enabled()) // self.ranks.per_pack
         # FSDP gathers the weights in the compute precision; without it, autocast rounds them as they are used.
         device, cast = self.ranks.device, self.dtype != torch.float32 and not self.ranks.sharded
         with torch.autocast(device.type, torch.bfloat16, enabled=cast):
             tokens = work.pack.tokens.to(device)[None]
             targets = work.inputs["target_tokens"]
-            return self.module(tokens, pack=work.pack, targets=targets, temperature=temperature, **self._routing(work))
+            options = self._routing(work)
+            return self.module(tokens, pack=work.pack, targets=targets, temperature=temperature, top=top, **options)
 
     def _routing(self, work: Pass) -> dict[str, Any]:
         """What a mixture of experts is given besides the pack."""

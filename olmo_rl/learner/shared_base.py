@@ -1,12 +1,15 @@
 """One frozen model in which several adapters take turns, each with a `Learner` of its own."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from olmo_rl.engines.updates.adapters import DOWN, UP
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.optimizer import build_optimizer, optimizer_state
@@ -20,7 +23,15 @@ from olmo_rl.nn.config import LoraConfig, ModelConfig
 from olmo_rl.nn.families import architecture_of
 from olmo_rl.nn.hub import load_hf_config
 from olmo_rl.nn.lora import initial_factor, is_adapted
-from olmo_rl.types import Weights
+from olmo_rl.nn.packing import Packing
+from olmo_rl.types import Datum, Weights
+
+
+class PromptScores(NamedTuple):
+    """A row for each token of a prompt: that token, and then the likeliest. One that was not scored has zeros."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
 
 
 class SharedBase:
@@ -30,6 +41,47 @@ class SharedBase:
         self.model_config, self.origin = model, origin_of(model)
         has_experts = architecture_of(load_hf_config(model.source)).experts is not None
         self.policy = ShardedModel(model, Ranks(config), frozen=True, slots=LoraConfig(mlp=not has_experts))
+        slots = self.policy.module.slots
+        self._layers = {
+            hf_name(f"{layer}.weight", self.policy.hf_config).removesuffix(".weight"): layer for layer in slots
+        }
+        """OLMo-core's name of each layer that can be adapted, by Hugging Face's."""
+
+    @contextmanager
+    def holding(self, adapter: Mapping[str, Tensor], scale: float) -> Iterator[None]:
+        """Inside, the model computes with these factors, which are named after Hugging Face's layers."""
+        slots = self.policy.module.slots
+        for stored, layer in self._layers.items():
+            if stored + DOWN in adapter:
+                slots[layer].hold((adapter[stored + DOWN], adapter[stored + UP]), scale)
+        try:
+            yield
+        finally:
+            for slot in slots.values():
+                slot.hold(None)
+
+    @torch.no_grad()
+    def score_prompts(self, prompts: Sequence[tuple[np.ndarray, int]], top: int) -> list[PromptScores]:
+        """Each prompt has two tokens or more, and comes with the first position to score, which is at least 1."""
+        policy, config = self.policy, self.policy.ranks.config
+        data = []
+        for tokens, first in prompts:
+            data.append(Datum(tokens[:-1], {"target_tokens": tokens[1:, None].repeat(1 + top, axis=1)}, first - 1))
+        batch = policy.read(data, 1.0)
+        for inputs in batch.inputs:
+            inputs["target_tokens"].reshape(-1, 1 + top)[:, 1:] = -np.arange(1, top + 1)
+        ids: dict[int, np.ndarray] = {}
+        logprobs: dict[int, np.ndarray] = {}
+        for work in policy.passes(batch, Packing(config.pack_tokens, share=config.shared_prefix)):
+            output = policy.run(work, 1.0, top)
+            logprobs |= work.split(output.values)
+            ids |= work.split(work.inputs["target_tokens"] if output.tokens is None else output.tokens)
+        policy.reshard()
+        scores = []
+        for tables in zip(policy.collect(batch, ids), policy.collect(batch, logprobs), strict=True):
+            with_first_token = (np.pad(table.numpy(), [(1, 0), (0, 0)]) for table in tables)
+            scores.append(PromptScores(*with_first_token))
+        return scores
 
     def weights(self) -> Weights:
         """With no adapter."""
@@ -45,7 +97,7 @@ class AdapterLearner(Learner):
 
     def __init__(self, base: SharedBase, lora: LoraConfig, seed: int = 0) -> None:
         policy = base.policy
-        self.lora = lora
+        self._base, self.lora = base, lora
         trained: dict[str, Tensor] = {}
         for layer, slot in policy.module.slots.items():
             if is_adapted(layer, lora):
@@ -57,17 +109,9 @@ class AdapterLearner(Learner):
         self._set_up(base.model_config.replace(lora=lora), policy, optim, trained, base.origin)
         self._stored_names = {name: hf_name(name, policy.hf_config) for name in trained}
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        slots = {name: slot for name, slot in self.model.slots.items() if is_adapted(name, self.lora)}
-        for layer, slot in slots.items():
-            factors = (self._trained[f"{layer}.lora_a"], self._trained[f"{layer}.lora_b"])
-            slot.hold(factors, self.lora.alpha / self.lora.rank)
-        try:
-            yield
-        finally:
-            for slot in slots.values():
-                slot.hold(None)
+    def installed(self) -> AbstractContextManager[None]:
+        factors = {stored: self._trained[name] for name, stored in self._stored_names.items()}
+        return self._base.holding(factors, self.lora.alpha / self.lora.rank)
 
     def adapter_tensors(self) -> dict[str, Tensor]:
         """Live values, by the names of Hugging Face's layers."""

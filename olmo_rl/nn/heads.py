@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from olmo_rl.nn.logprobs import HeadSettings, chunked_logprobs
+from olmo_rl.nn.logprobs import HeadSettings, chunked_logprobs, likeliest_tokens
 from olmo_rl.nn.lora import LoraLinear
 from olmo_rl.nn.precision import cast_once
 
@@ -22,6 +22,8 @@ class HeadOutput(NamedTuple):
     values: Tensor
     """Log-probs, or a scalar head's scores."""
     entropy: Tensor
+    tokens: Tensor | None = None
+    """With `top`: the id that each target stood for."""
 
 
 def join_shares(share: HeadOutput, entries: Tensor, total: int, mesh: DeviceMesh) -> HeadOutput:
@@ -30,7 +32,8 @@ def join_shares(share: HeadOutput, entries: Tensor, total: int, mesh: DeviceMesh
     The ranks then compute the same loss, and each takes the gradient of its own entries alone.
     """
     joined = []
-    for part in share:
+    for part in share if share.tokens is not None else share[:2]:
+        assert part is not None
         spread = part.new_zeros(total).index_copy(0, entries, part)
         summed = DTensor.from_local(spread, mesh, [Partial()], grad_placements=[Replicate()])
         joined.append(summed.full_tensor().clone())
@@ -51,14 +54,22 @@ class LogprobHead(LMHead):
     settings = HeadSettings()
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, *, rows: np.ndarray | None = None, targets: Any = None, temperature: float = 1.0, **kwargs: Any
+        self,
+        x: Tensor,
+        *,
+        rows: np.ndarray | None = None,
+        targets: Any = None,
+        temperature: float = 1.0,
+        top: int = 0,
+        **kwargs: Any,
     ) -> Any:
+        """With `top`, a target from -1 down to `-top` stands for its row's likeliest token, the next, and so on."""
         if rows is None:
             return super().forward(x, **kwargs)
         assert self.norm is not None
         hidden, weight = self.norm(x), self.w_out.weight
         if not isinstance(hidden, DTensor):
-            return self._logprobs(hidden[0], weight, rows, targets, temperature)
+            return self._logprobs(hidden[0], weight, rows, targets, temperature, top)
 
         # Tensor-parallel ranks each take a share of the rows.
         assert isinstance(weight, DTensor)
@@ -66,18 +77,23 @@ class LogprobHead(LMHead):
         mine = np.flatnonzero(rows % mesh.size() == mesh.get_local_rank())
         entries = torch.from_numpy(mine).to(targets.device)
         hidden, weight = (tensor.full_tensor(grad_placements=[Partial()]) for tensor in (hidden, weight))
-        share = self._logprobs(hidden[0], weight, rows[mine], targets[entries], temperature)
+        share = self._logprobs(hidden[0], weight, rows[mine], targets[entries], temperature, top)
         return join_shares(share, entries, len(rows), mesh)
 
     def _logprobs(
-        self, hidden: Tensor, weight: Tensor, rows: np.ndarray, targets: Tensor, temperature: float
+        self, hidden: Tensor, weight: Tensor, rows: np.ndarray, targets: Tensor, temperature: float, top: int
     ) -> HeadOutput:
         distinct, rows = np.unique(rows, return_inverse=True)
         factors = [hidden.index_select(0, torch.from_numpy(distinct).to(hidden.device)), weight]
         if isinstance(self.w_out, LoraLinear) and self.w_out.enabled:
             factors += [self.w_out.project_down(factors[0]), self.w_out.up_factor()]
         factors = [cast_once(factor) for factor in factors]
-        return HeadOutput(*chunked_logprobs(factors, rows, targets, temperature, self.settings))
+        if top:
+            likeliest = likeliest_tokens(factors, top, self.settings)
+            ranked = likeliest[torch.from_numpy(rows).to(hidden.device), (-targets - 1).clamp(min=0)]
+            targets = torch.where(targets < 0, ranked, targets)
+        logprobs, entropy = chunked_logprobs(factors, rows, targets, temperature, self.settings)
+        return HeadOutput(logprobs, entropy, targets if top else None)
 
 
 class ScoreHead(nn.Module):

@@ -61,6 +61,17 @@ def chunked_logprobs(
         return _ChunkedLogprobs.apply(chunks, targets, temperature, settings, *factors)
 
 
+@torch.no_grad()
+def likeliest_tokens(factors: Sequence[Tensor], count: int, settings: HeadSettings) -> Tensor:
+    """The ids of each row's `count` largest logits, best first."""
+    size = max(1, CHUNK_LOGITS["cuda" if settings.on_gpu else "cpu"] // len(factors[1]))
+    chunks = []
+    with torch.autocast(factors[0].device.type, enabled=False):
+        for start in range(0, max(1, len(factors[0])), size):
+            chunks.append(_logits(factors, slice(start, start + size), settings).topk(count).indices)
+    return torch.cat(chunks)
+
+
 class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(

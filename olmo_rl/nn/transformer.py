@@ -48,6 +48,7 @@ class PackedTransformer(Transformer):
         temperature: float = 1.0,
         routes: Tensor | None = None,
         counts: RoutingCounts | None = None,
+        top: int = 0,
         **kwargs: Any,
     ) -> Any:
         """A mixture of experts uses `routes` (target, layer, choice) where given, and adds what it used to `counts`."""
@@ -79,10 +80,12 @@ class PackedTransformer(Transformer):
 
         rows = pack.target_row_array
         if self._cp_mesh is None:
-            return self.lm_head(hidden, rows=rows, targets=targets, temperature=temperature)
+            return self.lm_head(hidden, rows=rows, targets=targets, temperature=temperature, top=top)
         mine = np.flatnonzero((rows >= own.start) & (rows < own.stop))
         entries = torch.from_numpy(mine).to(input_ids.device)
-        share = self.lm_head(hidden, rows=rows[mine] - own.start, targets=targets[entries], temperature=temperature)
+        share = self.lm_head(
+            hidden, rows=rows[mine] - own.start, targets=targets[entries], temperature=temperature, top=top
+        )
         return join_shares(share, entries, len(rows), self._cp_mesh)
 
     def divide_packs(self, mesh: DeviceMesh) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import uvicorn
 
 from olmo_rl.engines.pool import EnginePool
+from olmo_rl.engines.protocol import Request, Sampling
 from olmo_rl.errors import RunError
 from olmo_rl.serve.app import build_app
 from olmo_rl.serve.backend import Backend
@@ -77,6 +78,8 @@ class Front:
         await self._backend.turns.learn(Worker.publish_base)
         upkeep = asyncio.create_task(self._keep_up())
         try:
+            # The pool hides an engine's failure behind restarts, so only a token proves that it can sample.
+            await self._backend.turns.generate(Request("first", (0,), (0,), Sampling(1)))
             on_ready()
             await self._web.serve([self._listener])
         finally:

@@ -7,8 +7,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tinker.proto import tinker_public_pb2 as pb
 
-from olmo_rl.engines.scores import ScoredCompletion, TopTokens
+from olmo_rl.engines.top_tokens import CompletionWithTop, TopTokens
 from olmo_rl.errors import UsageError
+from olmo_rl.learner.shared_base import PromptScores
 from olmo_rl.serve.messages import not_served
 from olmo_rl.serve.worker import PlainDatum
 from olmo_rl.types import Completion
@@ -78,7 +79,7 @@ def write_pass(logprobs: Sequence[np.ndarray], sums: Mapping[str, float]) -> byt
     return output.SerializeToString()
 
 
-def write_samples(completions: Sequence[Completion], top_count: int, with_prompt_logprobs: bool) -> bytes:
+def write_samples(completions: Sequence[Completion], top_count: int) -> pb.SampleResponse:
     response = pb.SampleResponse()
     for completion in completions:
         sequence = response.sequences.add(
@@ -86,14 +87,19 @@ def write_samples(completions: Sequence[Completion], top_count: int, with_prompt
             tokens=np.array(completion.tokens, "<i4").tobytes(),
             logprobs=np.array(completion.logprobs, "<f4").tobytes(),
         )
-        if top_count and isinstance(completion, ScoredCompletion) and completion.top is not None:
+        if top_count and isinstance(completion, CompletionWithTop) and completion.top is not None:
             sequence.topk_sampled_logprobs.CopyFrom(_write_top(completion.top, top_count))
-    if isinstance(first := completions[0], ScoredCompletion):
-        if with_prompt_logprobs and first.prompt_logprobs is not None:
-            response.prompt_logprobs = first.prompt_logprobs.astype("<f4").tobytes()
-        if first.prompt_top is not None:
-            response.topk_prompt_logprobs.CopyFrom(_write_top(first.prompt_top, first.prompt_top.tokens.shape[1]))
-    return response.SerializeToString()
+    return response
+
+
+def add_prompt_scores(response: pb.SampleResponse, scores: PromptScores, first: int, with_logprobs: bool) -> None:
+    """Positions before `first` were not scored."""
+    is_scored = np.arange(len(scores.tokens)) >= first
+    if with_logprobs:
+        response.prompt_logprobs = np.where(is_scored, scores.logprobs[:, 0], np.nan).astype("<f4").tobytes()
+    if count := scores.tokens.shape[1] - 1:
+        top = TopTokens(scores.tokens[:, 1:], np.where(is_scored[:, None], scores.logprobs[:, 1:], -np.inf))
+        response.topk_prompt_logprobs.CopyFrom(_write_top(top, count))
 
 
 def _write_top(top: TopTokens, count: int) -> pb.TopkLogprobs:

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file, save
 from tinker.proto import tinker_public_pb2 as pb
 
-from olmo_rl.engines.scores import ScoredCompletion
+from olmo_rl.engines.top_tokens import CompletionWithTop
 from olmo_rl.errors import UsageError
 from olmo_rl.serve.scratch import Scratch
 from olmo_rl.serve.worker import Arrays, PlainDatum
@@ -27,7 +27,7 @@ def sequence_ids(request_id: str, samples: int) -> list[str]:
 def record(scratch: Scratch, request_id: str, completions: Sequence[Completion]) -> None:
     arrays = {}
     for sample, completion in enumerate(completions):
-        assert isinstance(completion, ScoredCompletion) and completion.top is not None
+        assert isinstance(completion, CompletionWithTop) and completion.top is not None
         # At each position: the token that was drawn, and then the likeliest.
         tokens = np.column_stack([completion.tokens, completion.top.tokens[:, :TOP_COUNT]])
         logprobs = np.column_stack([completion.logprobs, completion.top.logprobs[:, :TOP_COUNT]])

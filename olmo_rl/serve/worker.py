@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from olmo_rl.errors import UsageError
-from olmo_rl.learner.shared_base import AdapterLearner, SharedBase
+from olmo_rl.learner.shared_base import AdapterLearner, PromptScores, SharedBase
 from olmo_rl.nn.config import LoraConfig
-from olmo_rl.nn.peft_folder import base_settings, write_adapter
+from olmo_rl.nn.peft_folder import base_settings, read_adapter, write_adapter
 from olmo_rl.objectives.algorithms.score_centering import score_centering
 from olmo_rl.objectives.losses import TokenLoss, resolve_loss
 from olmo_rl.serve.checkpoints import OPTIMIZER_FILE
@@ -105,6 +105,13 @@ class Worker:
             raise UsageError(f"A loss or a gradient since the last step was not finite, {consequence}")
         return result.grad_norm
 
+    def score_prompts(
+        self, adapter: Arrays, scale: float, prompts: list[tuple[np.ndarray, int]], top: int
+    ) -> list[PromptScores]:
+        device = self._base.policy.ranks.device
+        with self._base.holding({name: tensor.to(device) for name, tensor in _tensors(adapter).items()}, scale):
+            return self._base.score_prompts(prompts, top)
+
     def write(self, model_id: str, folder: str, with_optimizer: bool) -> None:
         """Every rank holds the whole adapter, so the first writes alone."""
         learner, out = self._learners[model_id], Path(folder)
@@ -118,6 +125,12 @@ class Worker:
                 save_file(optimizer, out / OPTIMIZER_FILE)
         except (OSError, SafetensorError) as error:
             raise write_error(out, error) from error
+
+
+def read_arrays(folder: Path) -> tuple[Arrays, float]:
+    """An adapter as it can pass between ranks, and its scale."""
+    tensors, scale = read_adapter(folder)
+    return {name: tensor.numpy().copy() for name, tensor in tensors.items()}, scale
 
 
 def _token_loss(loss_fn: str, settings: dict[str, float], data: list[PlainDatum]) -> TokenLoss:

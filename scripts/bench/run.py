@@ -16,6 +16,7 @@ turns       episodes a second with four turns and slow tools, against advancing 
 saving      how long a save holds up training when it is written in the background, against at once
 decoding    8 and 64 rows against this machine's limits, and beside a busy process
 weights     what one update to 8 engines makes the learner send, with the relay and without
+serve       a step through the Tinker server against direct calls, and four sampling clients against one
 asynchrony  the real service at the 7B recipe's staleness on a simulated cluster, against synchronous training
 """
 
@@ -50,7 +51,7 @@ PAIRS = {
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
-ROWS += ["decoding", "weights", "asynchrony", "put_off"]
+ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -163,6 +164,12 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
         return result, decoding_lines(result)
+    if row == "serve":
+        result = measure("serve.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
+        return result, [
+            line("A step through the server, against direct calls", spread(result["step"]), 1.15, at_most=True),
+            line("Four sampling clients, against one", spread(result["clients"]), 2.0),
+        ]
     if row == "weights":
         result = measure("weights.py", "--model", args.model)
         return result, weights_lines(result)

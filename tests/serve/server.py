@@ -155,6 +155,7 @@ def assert_scores_as(model, sampler):
         sampler.compute_logprobs(tinker.ModelInput.from_ints(prompt)).result()[1:], expected, atol=2e-4
     )
     last = sample(sampler, prompt, options={"include_prompt_logprobs": True, "prompt_logprobs_last_n": 5}).result()
+    assert sampler.compute_logprobs(tinker.ModelInput.from_ints([3])).result() == [None]
     assert last.prompt_logprobs[:-5] == [None] * 65
     np.testing.assert_allclose(last.prompt_logprobs[-5:], expected[-5:], atol=2e-4)
 

@@ -45,6 +45,7 @@ def test_two_ranks_give_what_one_learner_gives(tmp_path, flags):
         assert_drawn_from(
             server.reference(path), PROMPT, sample(service.create_sampling_client(path).result(), PROMPT).result()
         )
+        assert_scores_as(server.reference(path), service.create_sampling_client(path).result())
         train(client, 2)
         train(resumed, 2)
         assert torch.equal(probe(resumed), probe(client))
@@ -68,6 +69,7 @@ def test_the_death_of_a_rank_ends_the_server_and_its_clients_calls(tmp_path):
 @pytest.mark.parametrize("model", ["tiny", pytest.param("tiny-olmo3", marks=pytest.mark.full)])
 def test_vllm_samples_from_several_adapters(tmp_path, model):
     flags = [*vllm_on_cpu.OVERRIDES, "--limits.context=512", "--limits.lora_rank=16", "--limits.adapters=3"]
+    flags.append("--engine.max_restarts=0")
     server = Server(tmp_path / "server", *flags, model=model, environment=vllm_on_cpu.ENVIRONMENT)
     with server, server.connect() as service:
         assert_adapters_sample_together(server, service)

@@ -38,6 +38,7 @@ def test_each_sampler_draws_from_its_own_adapter(server, service):
 def test_prompt_and_top_k_logprobs_are_those_of_peft(server, service):
     sampler, model = trained_sampler(server, service)
     assert_scores_as(model, sampler)
+    assert_scores_as(server.reference(), service.create_sampling_client(base_model="tiny").result())
 
 
 def test_a_snapshot_stays_and_an_inflight_sampler_moves_on(server, service):

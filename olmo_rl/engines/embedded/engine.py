@@ -24,7 +24,7 @@ from olmo_rl.engines.embedded.scheduler import Scheduler
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.embedded.threads import CrowdingWatch, release_cpu_threads
 from olmo_rl.engines.protocol import CacheUse, Request
-from olmo_rl.engines.scores import ScoreSheet
+from olmo_rl.engines.top_tokens import TopTokenLog
 from olmo_rl.engines.updates.adapters import adapter_shapes
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.peft_folder import read_adapter
@@ -102,7 +102,7 @@ class TorchEngine:
             raise UsageError(f"Request '{request.id}' is already running: give each request its own id.")
         completions = starting_completions(request)
         job = Job(request, completions, [index for index, part in enumerate(completions) if not part.finish])
-        job.adapter, job.scores = adapter, ScoreSheet(request) if request.scoring else None
+        job.adapter, job.top_tokens = adapter, TopTokenLog(len(completions)) if request.top_logprobs else None
         job.result.set_running_or_notify_cancel()  # From here on, only the worker settles it.
         self._open[request.id] = job
         try:

@@ -8,8 +8,8 @@ import numpy as np
 
 from olmo_rl.engines.embedded.adapters import Adapter
 from olmo_rl.engines.embedded.cache import PAGE, PagedCache, pages_for
-from olmo_rl.engines.protocol import Request, Scoring
-from olmo_rl.engines.scores import ScoreSheet
+from olmo_rl.engines.protocol import Request
+from olmo_rl.engines.top_tokens import TopTokenLog
 from olmo_rl.types import Completion
 
 
@@ -23,7 +23,7 @@ class Job:
     waiting: list[int]
     result: Future[tuple[Completion, ...]] = field(default_factory=Future)
     adapter: Adapter | None = None
-    scores: ScoreSheet | None = None
+    top_tokens: TopTokenLog | None = None
 
     @property
     def session(self) -> str | None:
@@ -49,8 +49,6 @@ class Rows:
         self.temperature, self.top_p = np.zeros((2, count))
         self.top_k, self.top_count = np.zeros((2, count), np.int64)
         """How many of the likeliest tokens a row draws from, and how many it reports. 0 is off."""
-        self.scored_from = np.zeros(count, np.int64)
-        """The first position whose log-prob must be computed, and so cannot come from another row's cache."""
         self.adapter = np.zeros(count, np.int64)
         """Rows have the same number here if they have the same adapter."""
         self.urgent, self.has_stop_strings = np.zeros((2, count), bool)
@@ -88,9 +86,8 @@ class Rows:
             self.routes[row] = list(part.routes_of_all_tokens())
         self.prompt_length[rows], self.limit[rows], self.cached[rows], self.stale[rows] = start, limit, 0, False
         self.temperature[rows], self.top_p[rows] = sampling.temperature, sampling.top_p
-        scoring = request.scoring or Scoring()
-        self.top_k[rows], self.top_count[rows] = request.top_k or 0, scoring.top
-        self.scored_from[rows], self.adapter[rows] = scoring.prompt_from or limit, id(job.adapter)
+        self.top_k[rows], self.top_count[rows] = request.top_k or 0, request.top_logprobs
+        self.adapter[rows] = id(job.adapter)
         self.urgent[rows], self.has_stop_strings[rows] = request.urgent, bool(sampling.stop_strings)
         self.stop_tokens[rows] = -1
         self.stop_tokens[rows, : len(sampling.stop_tokens)] = sampling.stop_tokens
@@ -123,15 +120,11 @@ class Rows:
         self.table[row, : len(pages)] = pages
         self.cached[row], self.stale[row] = length, False
 
-    def reusable(self, row: int) -> int:
-        """How many of the row's tokens may come from a cache. Those whose logits are needed may not."""
-        return int(min(self.length[row], self.scored_from[row])) - 1
-
     def longest_match(self, row: int, others: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
         """Which of `others` begins most like the row within its first `lengths` tokens, and for how many tokens."""
         if not len(others):
             return row, 0
-        width = self.reusable(row)
+        width = self.length[row] - 1  # The last token is always computed: its logits are needed.
         same = np.logical_and.accumulate(self.tokens[others, :width] == self.tokens[row, :width], axis=1)
         matches = np.minimum(same.sum(1), lengths)
         return int(others[matches.argmax()]), int(matches.max())

@@ -15,7 +15,6 @@ from olmo_rl.engines.embedded.model import Model
 from olmo_rl.engines.embedded.parked import ParkedTurns
 from olmo_rl.engines.embedded.rows import Job, Rows
 from olmo_rl.engines.embedded.sampler import draw, uniforms
-from olmo_rl.engines.embedded.scoring import prompt_spans, score_draws, score_prompt
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.protocol import CacheUse
 
@@ -93,7 +92,7 @@ class Scheduler:
         tokens, logprobs = draw(
             logits, rows.temperature[leaders], rows.top_p[leaders], sources, randoms, rows.top_k[leaders]
         )
-        score_draws(rows, drawing, logits, sources)
+        self._note_top_tokens(drawing, logits, sources)
         if self.model.routes is not None:
             routes = torch.stack(self.model.routes, 1).byte().cpu().numpy()
             for row in drawing:
@@ -111,20 +110,20 @@ class Scheduler:
             return self._decoder.logits(rows.tokens[running, starts], starts, rows.table[running], adapters)
         attention = Attention(self.cache, self.model.heads, rows.table[running], starts, counts)
         inputs = torch.from_numpy(rows.tokens[running[attention.sequences], attention.positions]).to(device)
-        last_tokens = counts.cumsum()[wanted] - 1
-        spans = prompt_spans(rows, running, starts, counts)
-        if not spans:
-            return self.model.logits(inputs, attention, last_tokens, adapters)
+        return self.model.logits(inputs, attention, counts.cumsum()[wanted] - 1, adapters)
 
-        needed = np.sort(np.concatenate([last_tokens, *(span.predictors for span in spans)]))
-        logits = self.model.logits(inputs, attention, needed, adapters)
-        for span in spans:
-            first = int(needed.searchsorted(span.predictors[0]))
-            score_prompt(span, logits[first : first + len(span.predictors)])
-        places = torch.from_numpy(needed.searchsorted(last_tokens)).to(device)
-        if self.model.routes is not None:
-            self.model.routes = [routes[places] for routes in self.model.routes]
-        return logits[places]
+    def _note_top_tokens(self, drawing: np.ndarray, odds: torch.Tensor, sources: np.ndarray) -> None:
+        """`odds` are what `draw` left in place of the logits, and `sources` has their row for each of `drawing`."""
+        counts = self.rows.top_count[drawing]
+        if not counts.any():
+            return
+        best = odds.topk(int(counts.max()))
+        tokens = best.indices.int().cpu().numpy()
+        logprobs = (best.values / odds.sum(1, keepdim=True)).log().cpu().numpy()
+        for row, source, count in zip(drawing, sources, counts, strict=True):
+            job, sample = self.rows.samples[row]
+            if job.top_tokens is not None:
+                job.top_tokens.note_draw(sample, tokens[source, :count], logprobs[source, :count])
 
     @property
     def _available_pages(self) -> int:
@@ -178,7 +177,7 @@ class Scheduler:
                 fresh = ~rows.stale[leaders] & (rows.adapter[leaders] == rows.adapter[row])
                 source, shared = rows.longest_match(row, leaders[fresh], rows.cached[leaders[fresh]])
                 session = rows.samples[row][0].session
-                pages, parked = self.parked.longest_match(session, rows.tokens[row, : rows.reusable(row)])
+                pages, parked = self.parked.longest_match(session, rows.tokens[row, : rows.length[row] - 1])
                 coming = leaders[fresh & prefilling & (counts > 0)]
                 if rows.longest_match(row, coming, rows.length[coming])[1] >= max(shared, parked) + WORTH_WAITING:
                     continue
@@ -214,4 +213,5 @@ class Scheduler:
     def _return_if_finished(self, job: Job) -> None:
         if all(completion.finish for completion in job.completions):
             self.jobs.remove(job)
-            job.result.set_result(job.scores.attach_to(job.completions) if job.scores else tuple(job.completions))
+            top = job.top_tokens
+            job.result.set_result(top.attach_to(job.completions) if top else tuple(job.completions))

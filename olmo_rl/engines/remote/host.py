@@ -57,7 +57,7 @@ class Host:
         self._reported[key] = [len(part.tokens) for part in request.partial] or [0] * len(request.seeds)
         try:
             completions = await self._engine.generate(replace(request, id=key))
-            return completions if request.scoring else tuple(map(packed, completions))
+            return completions if request.top_logprobs else tuple(map(packed, completions))
         finally:
             del self._reported[key]
 

@@ -20,9 +20,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from olmo_rl.engines.checks import starting_completions
 from olmo_rl.engines.embedded.stops import StopStrings
 from olmo_rl.engines.growing import GrowingCompletion
-from olmo_rl.engines.protocol import CacheUse, Request, Scoring
-from olmo_rl.engines.scores import ScoreSheet
+from olmo_rl.engines.protocol import CacheUse, Request
 from olmo_rl.engines.spec import EngineSpec
+from olmo_rl.engines.top_tokens import TopTokenLog
 from olmo_rl.engines.updates.parcels import Parcel
 from olmo_rl.engines.vllm.arguments import engine_arguments
 from olmo_rl.engines.vllm.statistics import CacheLogger
@@ -70,16 +70,16 @@ class VllmEngine:
             raise UsageError(f"vLLM cannot sample below temperature {LOWEST_TEMPERATURE}. Use that, or 0 for greedy.")
         self._stops.watch(request.sampling.stop_strings)
         samples = self._open[request.id] = [GrowingCompletion.copy_of(part) for part in starting_completions(request)]
-        sheet = ScoreSheet(request) if request.scoring else None
+        top = TopTokenLog(len(samples)) if request.top_logprobs else None
         tasks = [
-            asyncio.create_task(self._draw(request, index, sample, sheet))
+            asyncio.create_task(self._draw(request, index, sample, top))
             for index, sample in enumerate(samples)
             if not sample.finish
         ]
         try:
             await asyncio.gather(*tasks)
             completions = tuple(sample.so_far() for sample in samples)
-            return sheet.attach_to(completions) if sheet else completions
+            return top.attach_to(completions) if top else completions
         finally:
             del self._open[request.id]
             for task in tasks:
@@ -172,10 +172,8 @@ class VllmEngine:
             await self._llm.wake_up(sorted(tags & self._asleep))
             self._asleep -= tags
 
-    async def _draw(self, request: Request, index: int, sample: GrowingCompletion, sheet: ScoreSheet | None) -> None:
-        sampling, scoring = request.sampling, request.scoring or Scoring()
-        seed, start = request.seeds[index], len(sample.tokens)
-        scores_prompt = scoring.prompt_from is not None and index == 0
+    async def _draw(self, request: Request, index: int, sample: GrowingCompletion, top: TopTokenLog | None) -> None:
+        sampling, seed, start = request.sampling, request.seeds[index], len(sample.tokens)
         if sample.tokens:
             # The same seed would use again the random numbers that drew the first tokens.
             seed = int(np.random.default_rng([seed, len(sample.tokens)]).integers(2**63))
@@ -188,8 +186,7 @@ class VllmEngine:
             stop_token_ids=list(sampling.stop_tokens),
             ignore_eos=True,
             detokenize=False,
-            logprobs=scoring.top,
-            prompt_logprobs=scoring.prompt_top if scores_prompt else None,
+            logprobs=request.top_logprobs,
             flat_logprobs=True,
             output_kind=RequestOutputKind.DELTA,
             # The prompt's last token is the first that predicts one of ours.
@@ -204,8 +201,8 @@ class VllmEngine:
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     self._extend(sample, output.outputs[0], sampling.stop_strings)
-                    if sheet is not None:
-                        _note_scores(sheet, index, output)
+                    if top is not None:
+                        _note_top_tokens(top, index, output.outputs[0].logprobs)
                     # vLLM gives all of a request's routes with its last token.
                     if (routes := output.outputs[0].routed_experts) is not None:
                         own = routes[: len(sample.tokens) - start].astype(np.uint8)
@@ -233,16 +230,7 @@ def _lora_request(folder: str | None) -> LoRARequest | None:
     return None if folder is None else LoRARequest(folder, zlib.crc32(folder.encode()) // 4 + 1, folder)
 
 
-def _note_scores(sheet: ScoreSheet, sample: int, output: Any) -> None:
-    """At each position, vLLM lists the token that stands there, and then the likeliest."""
-    scoring, drawn, prompt = sheet.scoring, output.outputs[0].logprobs, output.prompt_logprobs
-    for start in drawn.start_indices if scoring.top else ():
-        likeliest = slice(start + 1, start + 1 + scoring.top)
-        sheet.note_draw(sample, drawn.token_ids[likeliest], drawn.logprobs[likeliest])
-    if prompt and scoring.prompt_from is not None:
-        for position in range(scoring.prompt_from, len(prompt)):
-            start = prompt.start_indices[position]
-            likeliest = slice(start + 1, start + 1 + scoring.prompt_top)
-            sheet.prompt_logprobs[position] = prompt.logprobs[start]
-            sheet.prompt_top.tokens[position] = prompt.token_ids[likeliest]
-            sheet.prompt_top.logprobs[position] = prompt.logprobs[likeliest]
+def _note_top_tokens(log: TopTokenLog, sample: int, drawn: Any) -> None:
+    """At each position, vLLM lists the token that it drew, and then the likeliest."""
+    for start, end in zip(drawn.start_indices, drawn.end_indices, strict=True):
+        log.note_draw(sample, drawn.token_ids[start + 1 : end], drawn.logprobs[start + 1 : end])

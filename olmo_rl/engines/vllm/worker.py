@@ -15,6 +15,7 @@ from olmo_rl.distributed.buckets import Bucket
 from olmo_rl.distributed.transport import GlooReceiver, checksums
 from olmo_rl.engines.updates.changes import apply_changes
 from olmo_rl.engines.updates.parcels import Entry, Parcel, unpack
+from olmo_rl.engines.vllm.lora_patches import patch_lora
 from olmo_rl.processes.serving import own_address
 
 
@@ -49,6 +50,7 @@ class GlooTransfer(WeightTransferEngine):
 
 
 WeightTransferEngineFactory.register_engine("gloo", GlooTransfer)
+patch_lora()
 
 
 def _refresh_tied_head(model: torch.nn.Module, model_config: Any) -> None:
@@ -116,5 +118,5 @@ class WorkerExtension:
         for name, parameter in self.weight_transfer_engine.model.named_parameters(remove_duplicate=False):
             # Quantization adds parameters, such as `weight_scale`, that it computes and no update holds.
             if name.endswith(("weight", "bias")):
-                names.setdefault(parameter.data_ptr(), []).append(name)
+                names.setdefault(parameter.data_ptr(), []).append(name.replace(".base_layer.", "."))  # Under LoRA.
         return [aliases[0] for aliases in names.values() if loaded.isdisjoint(aliases)]

@@ -15,7 +15,6 @@ from tinker import types
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.origin import check_base
 from olmo_rl.nn.config import LoraConfig
-from olmo_rl.nn.peft_folder import read_adapter
 from olmo_rl.serve.backend import Backend
 from olmo_rl.serve.checkpoints import OPTIMIZER_FILE, TRAINING, Address, RunRecord
 from olmo_rl.serve.messages import Body, not_served, parse, read_body, required
@@ -23,7 +22,7 @@ from olmo_rl.serve.ordering import CallOrder
 from olmo_rl.serve.results import Answer
 from olmo_rl.serve.routes.table import route
 from olmo_rl.serve.sessions import Session, TrainingModel
-from olmo_rl.serve.worker import Arrays, Worker
+from olmo_rl.serve.worker import Arrays, Worker, read_arrays
 
 
 class _Start(NamedTuple):
@@ -95,7 +94,7 @@ class ModelRoutes:
         def read() -> _Start:
             with self._backend.store.reading(address) as (folder, record):
                 check_base(folder, self._backend.origin)
-                adapter = {name: tensor.numpy().copy() for name, tensor in read_adapter(folder)[0].items()}
+                adapter = read_arrays(folder)[0]
                 optimizer = load_file(folder / OPTIMIZER_FILE) if message.optimizer else None
             return _Start(LoraConfig(**record.lora), message.user_metadata, 0, adapter, optimizer)
 

@@ -16,12 +16,14 @@ from tinker import types
 from olmo_rl.engines import protocol
 from olmo_rl.errors import UsageError
 from olmo_rl.learner.origin import check_base
+from olmo_rl.learner.shared_base import PromptScores
 from olmo_rl.nn.config import LoraConfig
 from olmo_rl.nn.peft_folder import SETTINGS_FILE, TENSORS_FILE
 from olmo_rl.serve import protobuf, stability
 from olmo_rl.serve.backend import Backend
 from olmo_rl.serve.checkpoints import Address
 from olmo_rl.serve.messages import Body, not_served, parse, read_body, required
+from olmo_rl.serve.prompt_scores import PromptScorer
 from olmo_rl.serve.results import Answer
 from olmo_rl.serve.routes.table import route
 from olmo_rl.serve.sessions import SamplerWeights
@@ -31,6 +33,7 @@ from olmo_rl.store.files import explaining_write_errors
 class SamplingRoutes:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._prompt_scorer = PromptScorer(backend.turns)
         self._queued_samples = 0
 
     def routes(self) -> list[Route]:
@@ -103,9 +106,21 @@ class SamplingRoutes:
         with scratch.holding(weights.adapter) if weights.adapter else contextlib.nullcontext() as folder:
             request = self._engine_request(request_id, message, None if folder is None else str(folder))
             completions = await self._backend.turns.generate(request)
+            response = protobuf.write_samples(completions, message.topk_sample_logprobs)
+            if message.prompt_logprobs or message.topk_prompt_logprobs:
+                await self._score_prompt(response, message, request.prompt, folder)
         if message.record_stability_info:
             stability.record(scratch, request_id, completions)
-        return protobuf.write_samples(completions, message.topk_sample_logprobs, bool(message.prompt_logprobs))
+        return response.SerializeToString()
+
+    async def _score_prompt(self, response: Any, message: Any, prompt: tuple[int, ...], adapter: Path | None) -> None:
+        top, last = message.topk_prompt_logprobs, message.prompt_logprobs_last_n
+        first = 1 if last is None else len(prompt) - last
+        if len(prompt) > 1:
+            scores = await self._prompt_scorer.score(adapter, prompt, first, top)
+        else:  # Nothing comes before its one token.
+            scores = PromptScores(np.zeros((1, 1 + top)), np.zeros((1, 1 + top)))
+        protobuf.add_prompt_scores(response, scores, first, bool(message.prompt_logprobs))
 
     def _engine_request(self, request_id: str, message: Any, adapter: str | None) -> protocol.Request:
         model, asked = self._backend.model, message.sampling_params
@@ -128,19 +143,15 @@ class SamplingRoutes:
         random = np.random.default_rng(None if asked.seed is None else asked.seed % 2**64)
         seeds = tuple(random.integers(2**63, size=message.num_samples).tolist())
         top_k = None if asked.top_k in (-1, 0) else min(asked.top_k, model.vocab_size)
-        scoring = self._scoring(message, len(prompt))
-        return protocol.Request(request_id, prompt, seeds, sampling, adapter=adapter, top_k=top_k, scoring=scoring)
+        self._check_scoring(message, len(prompt))
+        top = max(message.topk_sample_logprobs, stability.TOP_COUNT if message.record_stability_info else 0)
+        return protocol.Request(request_id, prompt, seeds, sampling, adapter=adapter, top_k=top_k, top_logprobs=top)
 
-    def _scoring(self, message: Any, prompt_length: int) -> protocol.Scoring | None:
-        most = self._backend.limits.top_logprobs
+    def _check_scoring(self, message: Any, prompt_length: int) -> None:
+        most = min(self._backend.limits.top_logprobs, self._backend.model.vocab_size)
         for name in ("topk_sample_logprobs", "topk_prompt_logprobs"):
             if not 0 <= (count := getattr(message, name)) <= most:
                 raise UsageError(f"{name} must be from 0 to {most} (limits.top_logprobs), not {count}.")
         last = message.prompt_logprobs_last_n
         if last is not None and not 1 <= last < prompt_length:
             raise UsageError(f"prompt_logprobs_last_n must be from 1 to {prompt_length - 1} here, not {last}.")
-        prompt_from = None
-        if message.prompt_logprobs or message.topk_prompt_logprobs:
-            prompt_from = 1 if last is None else prompt_length - last
-        top = max(message.topk_sample_logprobs, stability.TOP_COUNT if message.record_stability_info else 0)
-        return protocol.Scoring(top, prompt_from, message.topk_prompt_logprobs) if top or prompt_from else None
