@@ -65,7 +65,8 @@ def test_math_rl_raises_its_reward_and_resumes_on_a_new_server(tmp_path):
     for steps in (10, 15):
         with serving(tmp_path) as server:
             rows = run_recipe(server, "math_rl.train", tmp_path / "logs", max_steps=steps, **settings)
+    rows = [row for row in rows if "progress/batch" in row]  # The last has only totals.
     rewards = [row["env/all/reward/total"] for row in rows]
     print("Rewards:", rewards)
     assert [row["progress/batch"] for row in rows] == list(range(15))
-    assert mean(rewards[10:13]) > mean(rewards[:3]) + 0.1
+    assert mean(rewards[10:]) > mean(rewards[:4]) + 0.1
