@@ -30,7 +30,7 @@ nav:
   - index.md
   - Your task: [data.md, verifiers.md, grading.md, sandbox.md, tools.md]
   - Your model: [models.md, sft.md, reward-models.md, olmo-core.md]
-  - Your idea: [examples.md, algorithms.md, primitives.md, rollout-service.md]
+  - Your idea: [examples.md, algorithms.md, primitives.md, rollout-service.md, serve.md]
   - GPUs: [cluster.md, rehearse.md, doctor.md, learner.md, engines.md, open-instruct.md]
   - A run: [runs.md, guarantees.md, evaluation.md, metrics.md, report.md]
   - Reference: [config.md, api.md, performance.md, architecture.md]

@@ -1,4 +1,4 @@
-"""Trains the tiny recipe on two learners while killing, stopping and slowing its processes and damaging its files.
+"""Trains the tiny recipe, with a tool, on two learners, while striking its processes and damaging its files.
 
 First come the faults, a few steps apart. Then the run goes on undisturbed, so that a leak would show. It fails on a
 hang, a step recorded twice or not at all, a deleted record, an unclean audit, a process left behind, a stop that did
@@ -36,6 +36,8 @@ class Fault(enum.StrEnum):
     KILL_TORCHRUN = "kill torchrun"
     KILL_VERIFIER = "kill a verifier"
     STOP_VERIFIER = "stop a verifier"
+    KILL_TOOL = "kill a tool"
+    STOP_TOOL = "stop a tool"
     SLOW_RANK = "slow a rank"
     SIGHUP = "SIGHUP"
     DAMAGE = "damage a checkpoint"
@@ -47,9 +49,11 @@ class Fault(enum.StrEnum):
 IN_A_HUNDRED = {
     Fault.KILL_ENGINE: 4,
     Fault.KILL_TORCHRUN: 2,
-    Fault.KILL_VERIFIER: 30,
-    Fault.STOP_VERIFIER: 18,
-    Fault.SLOW_RANK: 24,
+    Fault.KILL_VERIFIER: 22,
+    Fault.KILL_TOOL: 10,
+    Fault.STOP_VERIFIER: 14,
+    Fault.STOP_TOOL: 4,
+    Fault.SLOW_RANK: 22,
     Fault.SIGHUP: 5,
     Fault.DAMAGE: 5,
     Fault.KILL_LEARNER: 6,
@@ -118,6 +122,10 @@ class Soak:
             self._pick(attempt, "olmo_rl.rewards.worker").kill()
         elif fault is Fault.STOP_VERIFIER:
             self._pick(attempt, "olmo_rl.rewards.worker").suspend()
+        elif fault is Fault.KILL_TOOL:
+            self._pick(attempt, "olmo_rl.envs.tools.worker").kill()
+        elif fault is Fault.STOP_TOOL:
+            self._pick(attempt, "olmo_rl.envs.tools.worker").suspend()
         elif fault is Fault.SLOW_RANK:
             learner.suspend()
             time.sleep(self.rng.uniform(0.5, 3))

@@ -26,6 +26,14 @@ SETTINGS = [
     "--trainer.callbacks.export.every=20",
     "--data_loader.rewards.timeout=2",
     "--data_loader.engine.max_restarts=1000",
+    "--model=tiny-agent",
+    f"--data_loader.tools=[{Path(__file__).with_name('soak_tool.py')}:peek]",
+    "--data_loader.tool_format=tags",
+    "--data_loader.describe_tools=false",
+    "--data_loader.max_turns=2",
+    "--data_loader.max_turn_tokens=8",
+    "--data_loader.call_seconds=2",
+    "--max-tokens=64",
 ]
 RAY_ENGINES = ["--data_loader.engine.ray=true", "--data_loader.engine.count=2"]
 

@@ -32,6 +32,14 @@ def shared():
     return folder
 
 
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """A client of the bucket `runs`."""
+    from tests.s3_server import serve_bucket
+
+    yield from serve_bucket(tmp_path, monkeypatch)
+
+
 def pytest_runtest_setup(item):
     marker = item.get_closest_marker("gpu")
     if marker and not marker.kwargs.get("or_cpu"):

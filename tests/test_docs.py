@@ -1,5 +1,6 @@
 """The manual's examples run, and its links and generated page are current."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -26,17 +27,25 @@ def blocks(language):
     ]
 
 
-def execute(code, folder):
+def execute(code, folder, variables):
+    os.environ.update(variables)
     os.chdir(folder)
     exec(code, {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_example_runs(tmp_path, code):
-    process = CONTEXT.Process(target=execute, args=(code, tmp_path))
-    process.start()
-    process.join(120)
-    process.kill()
+    with contextlib.ExitStack() as stack:
+        variables = {}
+        if "import tinker" in code:
+            from tests.serve.server import KEY, Server
+
+            server = stack.enter_context(Server(tmp_path / "server"))
+            variables = {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": KEY}
+        process = CONTEXT.Process(target=execute, args=(code, tmp_path, variables))
+        process.start()
+        process.join(120)
+        process.kill()
     assert process.exitcode == 0
 
 

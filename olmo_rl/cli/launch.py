@@ -112,7 +112,7 @@ def _config_lines(recipe: "BaseRunConfig", config: "BaseRunConfig") -> Iterator[
 
 
 def _job_lines(job: "Job") -> Iterator[str]:
-    from olmo_rl.launch.folders import on_mount
+    from olmo_rl.launch.folders import outlasts_the_job
 
     layout, launch = job.layout, job.config.launch
     machines = f"1 node of {layout.gpus} GPU(s)" if job.task == "eval" else str(layout)
@@ -128,7 +128,7 @@ def _job_lines(job: "Job") -> Iterator[str]:
         yield f"Beaker may preempt it after {protected.total_seconds() / 3600:g} h."
     else:
         yield "It gets only idle GPUs, and may be preempted at once. launch.min_runtime draws on your allocation."
-    if not on_mount(job.save_folder(), job.config):
+    if not outlasts_the_job(job.config):
         yield "warning: the save folder is not on Weka, so once the job is preempted, no other can resume it."
     if job.bundle.files:
         yield f"Your files that go with it: {', '.join(Path(file).name for file in job.bundle.files)}"

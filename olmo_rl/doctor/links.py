@@ -15,6 +15,7 @@ from olmo_rl.nn.hub import load_hf_config, load_tokenizer
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 from olmo_rl.run.reward_config import RewardModelRunConfig
+from olmo_rl.run.uploading import explaining_cloud_errors, mirror_of
 from olmo_rl.train.wandb_callback import check_wandb
 from olmo_rl.types import Completion, Datum, Prompt
 
@@ -89,7 +90,12 @@ class Examination:
 
     def _try_save_folder(self) -> str:
         trained = sum(parameter.numel() for parameter in self._learner.model.parameters() if parameter.requires_grad)
-        return machine.try_save_folder(Path(self._config.trainer.save_folder), _CHECKPOINT_BYTES * trained)
+        mirror = mirror_of(self._config.trainer)
+        if mirror is None:
+            return machine.try_save_folder(Path(self._config.trainer.save_folder), _CHECKPOINT_BYTES * trained)
+        with explaining_cloud_errors(mirror.url):
+            mirror.try_writing()
+        return f"{mirror.url} can be written. {machine.try_save_folder(mirror.local, _CHECKPOINT_BYTES * trained)}"
 
     def _try_verifiers(self, config: RunConfig) -> str:
         """Each verifier grades one reply to a row that names it. Only rank 0 scores, as in a run."""

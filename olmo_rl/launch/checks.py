@@ -14,6 +14,7 @@ from olmo_rl.launch.secrets import customary_variables
 from olmo_rl.launch.stacks import choose_stack, known_cuda
 from olmo_rl.rewards.judge.client import URL_VARIABLES
 from olmo_rl.run.config import BaseRunConfig, RunConfig
+from olmo_rl.store.mirror import is_url
 
 Status = Literal["passed", "failed", "not checkable"]
 _Finding = tuple[Status, str]
@@ -81,9 +82,13 @@ def _stack(config: BaseRunConfig) -> _Finding:
 
 
 def _save_folder(config: BaseRunConfig) -> _Finding:
-    if "://" in config.trainer.save_folder:
-        raise UsageError("A job's nodes meet in its save folder, which cannot be a URL. Give a folder on Weka.")
     folder = folders.save_folder(config)
+    if is_url(folder):
+        if plan_layout(config).nodes > 1:
+            raise UsageError("Several nodes meet in their save folder, so it cannot be a URL. Give a folder on Weka.")
+        if config.trainer.work_dir is not None:
+            raise UsageError(f"Remove trainer.work_dir: the job keeps its working copy of {folder} on its own disk.")
+        return "not checkable", f"The job tries {folder} as it starts, with the credentials in launch.secrets."
     if folders.on_mount(folder, config):
         return "passed", f"{folder} is on Weka."
     if folders.resumes_after_preemption(config):
@@ -99,7 +104,7 @@ def _save_folder(config: BaseRunConfig) -> _Finding:
     raise UsageError(
         f"The save folder {folder} is not on a Weka mount, so {problem}. Give --launch.weka.BUCKET=/weka/BUCKET and a "
         "--save-folder that is relative or lies below it. A job on one node with --launch.auto_resume=false and no "
-        f"retries may save in {folders.RESULTS}."
+        f"retries may save in {folders.RESULTS}, and any on one node at a URL."
     )
 
 

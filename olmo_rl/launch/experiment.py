@@ -6,14 +6,20 @@ and the job refuses a folder that holds a run with other settings.
 
 import hashlib
 import json
+import re
+import tempfile
 from pathlib import Path
+
+from olmo_core import io
 
 from olmo_rl.errors import UsageError
 from olmo_rl.run.changes import Changes, describe_changes, find_changes
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.run.config_file import config_json, read_config
+from olmo_rl.run.uploading import explaining_cloud_errors
 from olmo_rl.store.files import write_atomically
-from olmo_rl.store.folder import RunFolder
+from olmo_rl.store.folder import WHOLE_MARK, RunFolder
+from olmo_rl.store.mirror import is_url
 from olmo_rl.store.path_fields import map_paths
 
 LAUNCH_FILE = "launch.json"
@@ -40,11 +46,28 @@ def own_save_folder(recipe: BaseRunConfig, config: BaseRunConfig) -> str:
     return f"{folder.rstrip('/')}-{digest[:8]}"
 
 
-def check_continues(config: BaseRunConfig, folder: Path) -> None:
+def check_continues(config: BaseRunConfig, folder: Path | str) -> None:
     """Refuses a folder in which another experiment has trained. `config` has the job's paths."""
-    run = RunFolder(folder)
-    if config.launch.allow_changes or not any(step > 0 for step in run.checkpoint_steps()):
+    if config.launch.allow_changes:
         return
+    if not is_url(folder):
+        if any(step > 0 for step in RunFolder(folder).checkpoint_steps()):
+            _refuse_changes(config, RunFolder(folder), folder)
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = RunFolder(temporary)
+        with explaining_cloud_errors(str(folder)):
+            names = [url.rstrip("/").rpartition("/")[2] for url in io.list_directory(folder)]
+            steps = [name for name in names if re.fullmatch(r"step[1-9]\d*", name)]
+            has_trained = any(io.file_exists(io.join_path(folder, step, WHOLE_MARK)) for step in steps)
+            for name in {LAUNCH_FILE, copy.config.name} & set(names):
+                url = io.join_path(folder, name)
+                (copy.path / name).write_bytes(io.get_bytes_range(url, 0, io.get_file_size(url)))
+        if has_trained:
+            _refuse_changes(config, copy, folder)
+
+
+def _refuse_changes(config: BaseRunConfig, run: RunFolder, folder: Path | str) -> None:
     try:
         found = _changes_since_last_start(config, run)
     except UsageError:
@@ -65,5 +88,10 @@ def _changes_since_last_start(config: BaseRunConfig, run: RunFolder) -> Changes:
     return {key: [old, new] for key, (old, new) in find_changes(earlier, now).items() if new is not None}
 
 
-def record_launch(config: BaseRunConfig, folder: Path) -> None:
-    write_atomically(folder / LAUNCH_FILE, config_json(config).encode())
+def record_launch(config: BaseRunConfig, folder: Path | str) -> None:
+    if not is_url(folder):
+        write_atomically(Path(folder, LAUNCH_FILE), config_json(config).encode())
+        return
+    with tempfile.TemporaryDirectory() as temporary, explaining_cloud_errors(str(folder)):
+        record_launch(config, temporary)
+        io.upload(Path(temporary, LAUNCH_FILE), str(io.join_path(folder, LAUNCH_FILE)), save_overwrite=True, quiet=True)

@@ -26,6 +26,7 @@ from olmo_rl.launch.packages import job_packages
 from olmo_rl.launch.stacks import choose_stack
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 from olmo_rl.run.launch_config import parse_duration
+from olmo_rl.store.mirror import is_url
 
 MOUNT = "/olmo-rl"
 ARCHIVE = "job.tar.gz"
@@ -51,6 +52,8 @@ class Job:
         for check in self.checks:
             if check.status == "failed":
                 raise UsageError(check.detail)
+        if task == "eval" and is_url(config.trainer.save_folder):
+            raise UsageError("launch --eval reads a run on Weka. Download this one's hf/, and use `olmo-rl eval`.")
         self.config, self.task = config, task
         self.layout = plan_evaluation(config) if task == "eval" else plan_layout(config)
         self.stack = choose_stack(config.launch)

@@ -12,6 +12,7 @@ from olmo_rl.errors import RunError, UsageError
 from olmo_rl.launch.experiment import check_continues
 from olmo_rl.launch.job import ARCHIVE, Job
 from olmo_rl.launch.secrets import find_secrets
+from olmo_rl.store.mirror import is_url
 
 CONNECT_SECONDS = 20.0
 
@@ -53,7 +54,7 @@ def _submit(beaker: Beaker, job: Job) -> Submitted:
     _check_workspace(beaker, job)
     user = beaker.user_name
     secrets = find_secrets(job.config, user, [secret.name for secret in beaker.secret.list()])
-    if job.task != "eval":
+    if job.task != "eval" and not is_url(job.save_folder(user)):
         # Where this machine has Weka too, the job need not wait in line to be refused.
         check_continues(job.bundle.config, Path(job.save_folder(user)))
     _upload(beaker, job)

@@ -54,7 +54,7 @@ def calculator() -> RunConfig:
             optim=AdamWConfig(lr=2e-5, weight_decay=0.0), scheduler=LinearWithWarmup(warmup=0, alpha_f=0.1)
         ),
         eval=EvalConfig({"held_out": f"{TASKS}:products_held_out"}, verifier="gsm8k"),
-        trainer=trainer_config("calculator", steps=5),
+        trainer=trainer_config("calculator", steps=7),
     )
 
 

@@ -1,7 +1,9 @@
 """A run whose save folder is a URL: fetched before it starts, and uploaded after each checkpoint."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,13 +13,13 @@ from olmo_core.train.callbacks import Callback
 
 from olmo_rl.errors import RunError, UsageError
 from olmo_rl.notices import NOTICE
-from olmo_rl.store.mirror import Mirror
+from olmo_rl.store.mirror import Mirror, is_url
 
 log = logging.getLogger(__name__)
 
 
 def mirror_of(trainer: TrainerConfig) -> Mirror | None:
-    if "://" not in str(trainer.save_folder):
+    if not is_url(trainer.save_folder):
         return None
     on_several_machines = os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
     if on_several_machines and trainer.work_dir is None:
@@ -30,11 +32,17 @@ def mirror_of(trainer: TrainerConfig) -> Mirror | None:
 
 def download(mirror: Mirror) -> None:
     log.log(NOTICE, f"The run works in {mirror.local}, and uploads to {mirror.url} after each checkpoint.")
-    try:
+    with explaining_cloud_errors(mirror.url):
         mirror.download()
+
+
+@contextlib.contextmanager
+def explaining_cloud_errors(url: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Each cloud's client has errors of its own.
         raise UsageError(
-            f"Cannot use the save folder {mirror.url}: {error}. Check the bucket's name and your credentials."
+            f"Cannot use the save folder {url}: {error}. Check the bucket's name and your credentials."
         ) from error
 
 

@@ -33,6 +33,10 @@ Stamp = tuple[int, int]
 """A local file's size and time of change."""
 
 
+def is_url(folder: str | Path) -> bool:
+    return "://" in str(folder)
+
+
 class Mirror:
     """Keeps `url` up to date with the folder `local`. The file that marks a folder as whole always goes last."""
 
@@ -45,7 +49,7 @@ class Mirror:
 
     def download(self) -> None:
         """Makes the local folder what the URL holds, but for what a resume never touches: old exports and leftovers."""
-        self._try_writing()
+        self.try_writing()
         names = [url.removeprefix(f"{self.url}/") for url in io.list_directory(self.url, True, include_dirs=False)]
         names = [name for name in names if not name.endswith("/") and ".." not in name.split("/")]
         whole = {name.rpartition("/")[0] + "/" for name in names if _MARK.fullmatch(name)}
@@ -81,7 +85,7 @@ class Mirror:
         _in_parallel(self._remove_file, [name for name in gone if _MARK.fullmatch(name)])
         _in_parallel(self._remove_file, [name for name in gone if not _MARK.fullmatch(name)])
 
-    def _try_writing(self) -> None:
+    def try_writing(self) -> None:
         """A bucket that can only be read should stop the run now, and not at its first checkpoint."""
         with tempfile.NamedTemporaryFile() as empty:
             io.upload(empty.name, f"{self.url}/.lock", save_overwrite=True, quiet=True)

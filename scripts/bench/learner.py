@@ -80,7 +80,7 @@ def matmul_rates(device: torch.device) -> tuple[float, float]:
 def useful_flops(learner: Learner, data: list[Datum]) -> int:
     """Forward and backward, with a shared token counted once, and nothing counted for work that is done again."""
     batch, config = learner.policy.read(data, 1.0), learner.policy.hf_config
-    pack = Pack(batch.sequences, batch.first_targets)
+    pack = Pack(batch.sequences, batch.targets)
     weights = sum(parameter.numel() for parameter in learner.model.blocks.parameters() if parameter.ndim == 2)
     head = len(pack.target_rows.unique()) * config.hidden_size * config.vocab_size
     width = config.num_attention_heads * learner.model.blocks["0"].attention.head_dim

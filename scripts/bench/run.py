@@ -13,6 +13,7 @@ memory      the learner's peak memory by sequence length
 rewards     scoring speed, against plain math-verify
 sandbox     tests of programs a second, against starting a Python for each
 turns       episodes a second with four turns and slow tools, against advancing the batch turn by turn
+tools_trl   the whole loop with four turns and a slow tool, against TRL with tools=
 saving      how long a save holds up training when it is written in the background, against at once
 decoding    8 and 64 rows against this machine's limits, and beside a busy process
 weights     what one update to 8 engines makes the learner send, with the relay and without
@@ -51,7 +52,7 @@ PAIRS = {
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
-ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve"]
+ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve", "tools_trl"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -159,7 +160,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row in ("batches", "sandbox", "turns", "saving", "put_off"):
+    if row in ("batches", "sandbox", "turns", "tools_trl", "saving", "put_off"):
         return measure(f"{row}.py"), []
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)

@@ -13,7 +13,7 @@ class Container:
     """`scratch` must have a short path, since Unix sockets go in it."""
 
     def __init__(self, beaker, folder, scratch):
-        self._beaker, self._folder, self._scratch = beaker, folder, scratch
+        self._beaker, self._folder, self.scratch = beaker, folder, Path(scratch)
         self._image = folder / "image"
         venv.create(self._image)
         (packages,) = self._image.glob("lib/*/site-packages")
@@ -51,6 +51,6 @@ class Container:
         variables |= {
             "PATH": f"{self._image}/bin:/usr/sbin:/usr/bin:/bin",
             "PIP_NO_INDEX": "1",
-            "TMPDIR": self._scratch,
+            "TMPDIR": str(self.scratch),
         }
         return Replicas(command, task.get("replicas", 1), self._folder, hosts, **variables | more_variables)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import shutil
 import subprocess
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ import pytest
 
 from olmo_rl.cli.main import main
 from tests.launch.stand_in import TOKEN
+from tests.s3_server import keys
 
 RECIPE = """
 import os
@@ -136,6 +138,40 @@ def test_one_node_is_examined_trains_on_loopback_and_is_evaluated(launch, contai
     found = [(line["model"], line["problems"], line["samples"]) for line in lines]
     assert found == [("step000001", 2, 3), ("step000002", 2, 3)]
     assert len(list(run.glob("hf-eval/step*/sums*/samples.jsonl"))) == 2
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_a_job_with_no_weka_saves_at_a_url_and_resumes_in_a_new_container(launch, container, bucket, tmp_path):
+    (tmp_path / "launched.py").write_text(RECIPE)
+    (tmp_path / "wording.py").write_text("FILE = 'package.txt'")
+    flags = [
+        tmp_path / "launched.py",
+        "--save-folder=s3://runs/a/run",
+        "--launch.gpus=0",
+        "--steps=8",
+        "--save-every=2",
+    ]
+    flags.append("--launch.env.OMP_NUM_THREADS=1")
+    assert "cannot be a URL" in launch(*flags, "--launch.learners=[1,1]", status=2)[1]
+    launch(*flags)
+    with container.start(AWAIT_PREEMPTION="1") as job:
+        job.until(lambda: "step2/.metadata.json" in keys(bucket))
+        job.processes[0].terminate()
+        assert job.statuses() == [143]
+    assert "step8/.metadata.json" not in keys(bucket) and "launch.json" in keys(bucket)
+    shutil.rmtree(container.scratch / "olmo-rl-job")
+
+    with container.start() as job:
+        assert job.statuses() == [0] and "step 1/8" not in job.output() and "step 8/8" in job.output()
+    metrics = bucket.get_object(Bucket="runs", Key="a/run/metrics.jsonl")["Body"].read().splitlines()
+    assert [json.loads(line)["step"] for line in metrics] == list(range(1, 9))
+    launch(*flags, "--train_module.optim.lr=0.5")
+    with container.start() as job:
+        assert job.statuses() == [1] and "s3://runs/a/run holds a run with other settings" in job.output()
+    launch(*flags, "--doctor")
+    with container.start() as job:
+        assert job.statuses() == [0] and "s3://runs/a/run can be written" in job.output()
 
 
 def listening(job):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from olmo_rl.errors import UsageError
+from olmo_rl.objectives.algorithms.score_centering import score_centering
 from olmo_rl.objectives.losses import resolve_loss
 
 RATIOS = [0.5, 0.5, 1.1, 5.0, 5.0]
@@ -36,6 +37,39 @@ def test_losses_and_gradients_equal_those_derived_by_hand(name, settings, losses
     terms.sum().backward()
     assert terms.tolist() == pytest.approx(losses, rel=1e-5)
     assert logprobs.grad.tolist() == pytest.approx(slopes, rel=1e-5)
+
+
+def test_gspo_takes_each_sequences_ratio_over_its_marked_tokens():
+    logprobs = torch.full((5,), -2.0, requires_grad=True)
+    inputs = {
+        "logprobs": -2 - torch.tensor([9.0, 0.25, 1.0, 2.0, 8.0]).log(),
+        "advantages": torch.tensor([0.0, 1.0, 1.0, 2.0, -2.0]),
+        "sequence_ratio_mask": torch.tensor([0.0, 1.0, 1.0, 1.0, 1.0]),
+        "sequence_ids": torch.tensor([0, 0, 0, 1, 1]),
+    }
+    # The two ratios are 0.5 and 4. Only the fourth token would gain by leaving the bounds, and is clipped.
+    terms, _ = resolve_loss("gspo", {"clip_high_threshold": 1.5})[0](logprobs, torch.zeros(5), inputs)
+    terms.sum().backward()
+    assert terms.tolist() == pytest.approx([0, -0.5, -0.5, -3, 8])
+    assert logprobs.grad.tolist() == pytest.approx([0, -0.5, -0.5, 0, 8])
+
+
+def centered_gradient(logits, sampler, token, top):
+    logits = logits.clone().requires_grad_()
+    targets = torch.cat([torch.tensor([token]), sampler.topk(top).indices])
+    inputs = {"logprobs": sampler[targets], "advantages": torch.ones(1 + top)}
+    score_centering(logits.log_softmax(0)[targets], None, inputs, width=1 + top)[0].sum().backward()
+    return logits.grad
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_score_centering_is_reinforce_on_policy_and_has_no_drift_off_it(seed):
+    logits, other = torch.randn(2, 6, generator=torch.Generator().manual_seed(seed))
+    reinforce = logits.softmax(0) - torch.eye(6)[2]
+    torch.testing.assert_close(centered_gradient(logits, logits.log_softmax(0), 2, top=3), reinforce)
+    sampler = other.log_softmax(0)
+    drift = sum(sampler[token].exp() * centered_gradient(logits, sampler, token, top=6) for token in range(6))
+    torch.testing.assert_close(drift, torch.zeros(6))
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ print(reply.outputs[0].text, file=open("reply", "w"))
 @pytest.mark.parametrize(
     "faults, calm_steps",
     [
-        pytest.param(7, 30, marks=[pytest.mark.full, pytest.mark.timeout(900)]),
+        pytest.param(9, 30, marks=[pytest.mark.full, pytest.mark.timeout(900)]),
         pytest.param(200, 300, marks=[pytest.mark.full, pytest.mark.timeout(3600)]),
     ],
 )

@@ -14,7 +14,9 @@ from olmo_rl.run.start import start_run
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.metrics import read_metrics
 from tests.conftest import ROOT
+from tests.jobs import Job, assert_whole, metric, train_tiny
 from tests.learner.helpers import assert_same, hf_model
+from tests.nn.test_native import LAYOUTS, stock_checkpoint
 
 TURNS = [("user", "1?"), ("assistant", "<think>a</think>One"), ("user", "2?"), ("assistant", "Two")]
 CHAT = {"messages": [{"role": role, "content": content} for role, content in TURNS]}
@@ -92,6 +94,20 @@ def test_the_loss_is_transformers_on_the_assistants_turns_and_a_run_resumes_to_t
     first, second = read_metrics(RunFolder(tmp_path / "straight").metrics)
     assert first["train/loss"] == pytest.approx(torch.cat(losses).mean().item(), abs=1e-5)
     assert second["train/loss"] < first["train/loss"]
+
+
+@pytest.mark.full
+def test_an_olmo_core_checkpoint_is_fine_tuned_and_reinforced_on_two_ranks(rows, tmp_path):
+    stock_checkpoint(LAYOUTS["olmo3"], tmp_path / "pretrained")
+    (data,) = rows(CHAT, *({"prompt": f"{number}?", "completion": "1" * number} for number in range(1, 8)))
+    flags = ["--model", tmp_path / "pretrained", "--model.tokenizer=tiny", "--data", data, "--steps=3"]
+    flags += ["--train_module.precision=float32", "--train_module.pack_tokens=48", "--train_module.optim.lr=1e-3"]
+    for ranks in (1, 2):
+        Job(tmp_path / f"sft{ranks}", "train", "sft", *flags, ranks=ranks).succeed()
+    losses = metric(tmp_path / "sft2", "train/loss")
+    assert losses == pytest.approx(metric(tmp_path / "sft1", "train/loss"), abs=1e-4) and losses[-1] < losses[0]
+    train_tiny(tmp_path / "rl", "--model", tmp_path / "sft2", "--steps=2", ranks=2).succeed()
+    assert_whole(tmp_path / "rl", 2)
 
 
 @pytest.mark.full

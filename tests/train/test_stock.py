@@ -1,7 +1,9 @@
 """OLMo-core's own callbacks in our runs, and our checkpoints in its own train module."""
 
+import http.server
 import inspect
 import json
+import threading
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from olmo_rl import metric_names
 from olmo_rl.errors import UsageError
 from olmo_rl.recipes.laptop import tiny
 from olmo_rl.run.start import start_run
+from tests.jobs import mishap, train_tiny
 from tests.learner.helpers import assert_close, make_learner
 from tests.nn.test_native import LAYOUTS, TOKENS
 
@@ -27,7 +30,7 @@ REFUSED = {
 }
 NEED_A_GPU = ("NvidiaProfilerCallback", "TorchMemoryHistoryCallback", "GPUMemoryMonitorCallback")
 ALWAYS_THERE = ("CheckpointerCallback", "ConsoleLoggerCallback", "GarbageCollectorCallback", "SpeedMonitorCallback")
-SEND_METRICS_AWAY = ("BeakerCallback", "CometCallback", "SlackNotifierCallback", "WandBCallback")
+SEND_METRICS_AWAY = ("BeakerCallback", "CometCallback", "WandBCallback")
 """They read only the metrics and the Trainer's progress."""
 
 
@@ -47,6 +50,7 @@ def working(folder):
 def test_every_stock_callback_is_accounted_for(tmp_path):
     stock = {name for name, kind in inspect.getmembers(callbacks, inspect.isclass) if name.endswith("Callback")}
     tried = [type(callback).__name__ for callback in working(tmp_path)]
+    tried.append("SlackNotifierCallback")
     assert stock - {"Callback"} == {*tried, *REFUSED, *NEED_A_GPU, *ALWAYS_THERE, *SEND_METRICS_AWAY}
 
 
@@ -56,6 +60,34 @@ def test_a_callback_that_cannot_work_is_refused_before_the_model_loads(name):
     config.trainer.callbacks["mine"] = REFUSED[name]()
     with pytest.raises(UsageError, match=f"'mine', a {name}"):
         config.validate()
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "last"),
+    [
+        ([], 0, "Run completed successfully"),
+        pytest.param([mishap("SIGTERM", "post_step", 1)], 143, "Run canceled", marks=pytest.mark.full),
+        pytest.param([mishap("raise", "post_step", 1)], 1, "Run failed with error:", marks=pytest.mark.full),
+    ],
+)
+def test_slack_hears_how_a_run_ends(tmp_path, flags, status, last):
+    heard = []
+
+    class Webhook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"].splitlines()[0])
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Webhook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        slack = {"_CLASS_": "olmo_core.train.callbacks.SlackNotifierCallback", "notifications": "all"}
+        slack["webhook_url"] = f"http://127.0.0.1:{server.server_port}"
+        job = train_tiny(tmp_path / "run", "--steps=2", f"--trainer.callbacks.slack={json.dumps(slack)}", *flags)
+        assert job.wait() == [status], job.output()
+        server.shutdown()
+    endings = [line for line in heard if "checkpoint" not in line and "epoch" not in line]
+    assert endings == ["Run started", last]
 
 
 @pytest.mark.parametrize("layout", [pytest.param("olmo3", marks=pytest.mark.full), "qwen3"])

@@ -28,16 +28,25 @@ def keep_files(source: Path, target: Path) -> Path:
     return target
 
 
-def main(save_folder: Path) -> int:
+def main(save_folder: str) -> int:
     manifest = Manifest.read()
     rank, count = int(os.environ.get("BEAKER_REPLICA_RANK", 0)), int(os.environ.get("BEAKER_REPLICA_COUNT", 1))
     leader = os.environ["BEAKER_LEADER_REPLICA_HOSTNAME"] if count > 1 else "127.0.0.1"
-    os.environ["OLMO_RL_SAVE_FOLDER"] = str(save_folder)
+    os.environ["OLMO_RL_SAVE_FOLDER"] = save_folder
+    flags, shared = [f"--save-folder={save_folder}"], Path(save_folder)
+    watched = shared
+    if "://" in save_folder:
+        from olmo_rl.store.mirror import Mirror  # It imports torch, which this process otherwise does without.
+
+        # The job has one node. The path is the same in every container, since the run records where its files are.
+        shared = Path(tempfile.gettempdir(), "olmo-rl-job")
+        flags.append(f"--trainer.work_dir={shared}")
+        watched = Mirror(save_folder, str(shared)).local
 
     work = job_folder() / "work"
     try:
         if manifest.task == "train" and manifest.files_digest:
-            work = keep_files(work, save_folder / "job-files" / manifest.files_digest)
+            work = keep_files(work, shared / "job-files" / manifest.files_digest)
         if kernel_cache := os.environ.get("PYTORCH_KERNEL_CACHE_PATH"):
             os.makedirs(kernel_cache, exist_ok=True)  # torch caches nothing in a folder that is missing.
     except OSError as error:
@@ -47,13 +56,13 @@ def main(save_folder: Path) -> int:
     if manifest.task == "eval":
         program = ["-m", "olmo_rl.launch.node.evaluate"]
     else:
-        program = ["-m", "olmo_rl", manifest.task, RECIPE_FILE, f"--save-folder={save_folder}"]
-    progress = Progress(manifest, save_folder) if rank == 0 and manifest.task == "train" else None
-    status = Supervisor(Replicas(rank, count, leader), manifest, program, save_folder).run()
+        program = ["-m", "olmo_rl", manifest.task, RECIPE_FILE, *flags]
+    progress = Progress(manifest, watched) if rank == 0 and manifest.task == "train" else None
+    status = Supervisor(Replicas(rank, count, leader), manifest, program, shared).run()
     if progress is not None:
         progress.close(_ENDINGS.get(status, "interrupted"))
     return status
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(sys.argv[1]))
