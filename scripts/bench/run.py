@@ -18,6 +18,7 @@ saving      how long a save holds up training when it is written in the backgrou
 decoding    8 and 64 rows against this machine's limits, and beside a busy process
 weights     what one update to 8 engines makes the learner send, with the relay and without
 serve       a step through the Tinker server against direct calls, and four sampling clients against one
+lora_gap    the gap between an engine's and the learner's log-probs under LoRA, with the adapter apart and merged
 asynchrony  the real service at the 7B recipe's staleness on a simulated cluster, against synchronous training
 """
 
@@ -52,7 +53,7 @@ PAIRS = {
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
-ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve", "tools_trl"]
+ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve", "tools_trl", "lora_gap"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -160,7 +161,7 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
             line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
         ]
-    if row in ("batches", "sandbox", "turns", "tools_trl", "saving", "put_off"):
+    if row in ("batches", "sandbox", "turns", "tools_trl", "saving", "put_off", "lora_gap"):
         return measure(f"{row}.py"), []
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)

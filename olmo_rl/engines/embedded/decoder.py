@@ -28,6 +28,8 @@ class CompiledDecoder:
         self._model, self._cache, self._kernels = model, cache, kernels
         self._architecture = model.architecture
         self._lanes = kernels.lanes()
+        self._room = torch.empty(0)
+        self._used_rows = 0
         self._adapters: list[tuple[Adapter, np.ndarray]] = []
         """Those of the pass under way, each with a mask that has all bits set for its rows."""
 
@@ -43,6 +45,7 @@ class CompiledDecoder:
             and architecture.embedding_scale is None
             and architecture.experts is None
             and architecture.head_size % 16 == 0
+            and all(tensor.shape[-1] % 2 == 0 for tensor in model.tensors.values())
         )
         kernels = load_kernels() if suits else None
         return None if kernels is None else cls(model, cache, kernels)
@@ -55,7 +58,7 @@ class CompiledDecoder:
     def logits(self, tokens: np.ndarray, positions: np.ndarray, tables: np.ndarray, adapters: AdapterMix) -> Tensor:
         """Caches the key and value of each row's token, at its position in its pages, and returns each row's logits."""
         model, norms = self._model, self._architecture.norms
-        used_rows = len(tokens)
+        used_rows = self._used_rows = len(tokens)
         padding = -used_rows % self._lanes
         tables = np.ascontiguousarray(tables, np.int32)
         positions = np.ascontiguousarray(positions, np.int64)
@@ -128,20 +131,22 @@ class CompiledDecoder:
         return self._adapted(product, x, f"{index}.{name}")
 
     def _adapted(self, product: Tensor, x: Tensor, projection: str) -> Tensor:
-        inputs, rows = x.shape
+        rows = x.shape[1]
         for adapter, mask in self._adapters:
             for down, up, outputs in adapter.factors.get(projection, ()):
-                low = x.new_empty(len(down), rows)
+                low = self._product(down, None, x)
                 out = product.data_ptr() + outputs.start * rows * product.element_size()
-                pointers = (down.data_ptr(), up.data_ptr(), x.data_ptr(), low.data_ptr(), mask.ctypes.data, out)
-                self._kernels.adapt(*pointers, *up.shape, inputs, rows)
+                self._kernels.add_adapter(up.data_ptr(), low.data_ptr(), mask.ctypes.data, out, *up.shape, rows)
         return product
 
     def _product(self, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         (outputs, inputs), rows = weight.shape, x.shape[1]
         out = x.new_empty(outputs, rows)
+        if self._room.numel() < x.numel():
+            self._room = torch.empty_like(x)
         bias_pointer = None if bias is None else bias.data_ptr()
-        self._kernels.product(weight.data_ptr(), bias_pointer, x.data_ptr(), out.data_ptr(), outputs, inputs, rows)
+        pointers = (weight.data_ptr(), bias_pointer, x.data_ptr(), self._room.data_ptr(), out.data_ptr())
+        self._kernels.product(*pointers, outputs, inputs, self._used_rows, rows)
         return out
 
     def _block_norm(self, x: Tensor, layer: dict[str, Any], name: str | None) -> Tensor:

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-/* A tile of a product is what fits in the registers: TILE_OUTPUTS outputs of up to three vectors of rows. */
+/* A tile of a product is what fits in the registers: TILE_OUTPUTS outputs of up to three groups of rows. */
 #if defined(__AVX512F__)
 enum { LANES = 16, TILE_OUTPUTS = 8 };
 #elif defined(__AVX__)
@@ -27,72 +27,102 @@ float sqrtf(float);
 
 long lanes(void) { return LANES; }
 
+/* Inside a product, a vector holds two neighbouring inputs of each of GROUP rows, and meets two neighbouring weights.
+ * So even the few rows of a long tail fill it. */
+enum { GROUP = LANES / 2 };
+typedef int64_t TwoFloats __attribute__((aligned(4), may_alias));
+typedef int64_t TwoFloatsRepeated __attribute__((vector_size(4 * LANES)));
+
 static inline __attribute__((always_inline)) void multiply_tile(
-    const float *weight, const float *bias, const float *x, float *out, long inputs, long rows, int vectors) {
+    const float *weight, const float *bias, const float *paired, float *out, long inputs, long rows, int groups) {
     Vector sums[TILE_OUTPUTS][3] = {0};
     const float *next_weights = weight + TILE_OUTPUTS * inputs;
-    for (long input = 0; input < inputs; input++) {
+    for (long input = 0; input < inputs; input += 2) {
         /* The next tile's weights come from memory while this one computes. */
         __builtin_prefetch(next_weights + TILE_OUTPUTS * input, 0, 2);
-        for (int output = 0; output < TILE_OUTPUTS; output++)
-            for (int v = 0; v < vectors; v++)
-                sums[output][v] += weight[output * inputs + input] * AT(x + input * rows + v * LANES);
+        for (int output = 0; output < TILE_OUTPUTS; output++) {
+            Vector two = (Vector)((TwoFloatsRepeated){0} | *(const TwoFloats *)(weight + output * inputs + input));
+            for (int g = 0; g < groups; g++)
+                sums[output][g] += two * AT(paired + (g * inputs + input) * GROUP);
+        }
     }
+    float halves[TILE_OUTPUTS][3 * LANES];
     for (int output = 0; output < TILE_OUTPUTS; output++)
-        for (int v = 0; v < vectors; v++)
-            AT(out + output * rows + v * LANES) = sums[output][v] + (bias ? bias[output] : 0.0f);
+        for (int g = 0; g < groups; g++)
+            AT(halves[output] + g * LANES) = sums[output][g];
+    for (int output = 0; output < TILE_OUTPUTS; output++) {
+        float offset = bias ? bias[output] : 0.0f;
+#pragma omp simd
+        for (int row = 0; row < groups * GROUP; row++)
+            out[output * rows + row] = halves[output][2 * row] + halves[output][2 * row + 1] + offset;
+    }
 }
 
-/* out = weight @ x + bias. There must be at least TILE_OUTPUTS outputs. */
-void product(const float *weight, const float *bias, const float *x, float *out, long outputs, long inputs, long rows) {
-#pragma omp parallel for schedule(guided, 4)
-    for (long start = 0; start < outputs; start += TILE_OUTPUTS) {
-        /* A last tile that is not whole overlaps the one before. */
-        long first = start + TILE_OUTPUTS <= outputs ? start : outputs - TILE_OUTPUTS;
-        const float *w = weight + first * inputs, *b = bias ? bias + first : 0;
-        for (long row = 0; row < rows;) {
-            long left = (rows - row) / LANES;
-            int vectors = left == 4 ? 2 : left > 3 ? 3 : left;
-            /* Spelled out, so that each call has a constant, and its sums stay in registers. */
-            if (vectors == 1)
-                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 1);
-            else if (vectors == 2)
-                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 2);
-            else
-                multiply_tile(w, b, x + row, out + first * rows + row, inputs, rows, 3);
-            row += vectors * LANES;
+/* out = weight @ x + bias, in the first `used_rows` rows. `paired` is room for a copy of x.
+ * There must be at least TILE_OUTPUTS outputs, and an even number of inputs. */
+void product(
+    const float *weight, const float *bias, const float *x, float *paired, float *out, long outputs, long inputs,
+    long used_rows, long rows) {
+    long groups = (used_rows + GROUP - 1) / GROUP;
+#pragma omp parallel
+    {
+#pragma omp for
+        for (long input = 0; input < inputs; input += 2)
+            for (long g = 0; g < groups; g++) {
+                float *pairs = paired + (g * inputs + input) * GROUP;
+#pragma omp simd
+                for (long row = 0; row < GROUP; row++) {
+                    pairs[2 * row] = x[input * rows + g * GROUP + row];
+                    pairs[2 * row + 1] = x[(input + 1) * rows + g * GROUP + row];
+                }
+            }
+#pragma omp for schedule(guided, 4) nowait
+        for (long start = 0; start < outputs; start += TILE_OUTPUTS) {
+            /* A last tile that is not whole overlaps the one before. */
+            long first = start + TILE_OUTPUTS <= outputs ? start : outputs - TILE_OUTPUTS;
+            const float *w = weight + first * inputs, *b = bias ? bias + first : 0;
+            for (long g = 0; g < groups;) {
+                long left = groups - g;
+                int taken = left == 4 ? 2 : left > 3 ? 3 : left;
+                const float *pairs = paired + g * inputs * GROUP;
+                float *corner = out + first * rows + g * GROUP;
+                /* Spelled out, so that each call has a constant, and its sums stay in registers. */
+                if (taken == 1)
+                    multiply_tile(w, b, pairs, corner, inputs, rows, 1);
+                else if (taken == 2)
+                    multiply_tile(w, b, pairs, corner, inputs, rows, 2);
+                else
+                    multiply_tile(w, b, pairs, corner, inputs, rows, 3);
+                g += taken;
+            }
+            /* The other kernels compute on the padding too, and stray denormals there would slow them. */
+            if (groups * GROUP < rows)
+                for (long output = first; output < first + TILE_OUTPUTS; output++)
+                    for (long row = 0; row < GROUP; row++)
+                        out[output * rows + groups * GROUP + row] = 0;
         }
     }
 }
 
-/* out += up @ down @ x, in the rows whose `owned` has all bits set. `low` is room for down @ x.
+/* out += up @ low, in the rows whose `owned` has all bits set. `rank` must be a multiple of 4.
  * Masking bits, unlike multiplying by 0, keeps one adapter's NaN out of the other rows. */
-void adapt(
-    const float *down, const float *up, const float *x, float *low, const int32_t *owned, float *out, long outputs,
-    long rank, long inputs, long rows) {
+void add_adapter(
+    const float *up, const float *low, const int32_t *owned, float *out, long outputs, long rank, long rows) {
     long first = 0, end = rows;
     while (first < rows && !owned[first])
         first++;
     while (end > first && !owned[end - 1])
         end--;
-    first = first / LANES * LANES;
-#pragma omp parallel
-    {
-#pragma omp for
-        for (long start = 0; start < rank; start += TILE_OUTPUTS)
-            for (long row = first; row < end; row += LANES)
-                multiply_tile(down + start * inputs, 0, x + row, low + start * rows + row, inputs, rows, 1);
-#pragma omp for nowait
-        for (long output = 0; output < outputs; output++)
-            for (long row = first; row < end; row += LANES) {
-                Vector sums[4] = {0};
-                for (long i = 0; i < rank; i += 4)
-                    for (int j = 0; j < 4; j++)
-                        sums[j] += up[output * rank + i + j] * AT(low + (i + j) * rows + row);
-                Vector sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-                AT(out + output * rows + row) += (Vector)((Mask)sum & *(const Mask *)(owned + row));
-            }
-    }
+#pragma omp parallel for
+    for (long output = 0; output < outputs; output++)
+        for (long row = first / LANES * LANES; row < end; row += LANES) {
+            Vector sums[4] = {0};
+            for (long i = 0; i < rank; i += 4)
+                for (int j = 0; j < 4; j++)
+                    sums[j] += up[output * rank + i + j] * AT(low + (i + j) * rows + row);
+            Vector sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+            AT(out + output * rows + row) += (Vector)((Mask)sum & *(const Mask *)(owned + row));
+        }
 }
 
 /* RMS norm of each run of `size` features. `out` may be `x`. */
