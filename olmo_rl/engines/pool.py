@@ -69,12 +69,16 @@ class EnginePool:
         self._tokens_of_lost_engines = 0
         self._paused = self._publishing = self._is_giving_up = False
         self._failure: str | None = None
-        """Why no request will be served any more."""
 
     @property
     def needs_weights(self) -> bool:
         """A restarted engine waits for `publish`. Publishing the current version again disturbs no other engine."""
         return self._version is not None and any(not member.has_weights for member in self._members)
+
+    @property
+    def failure(self) -> str | None:
+        """Why no request will be served any more, if so."""
+        return self._failure
 
     def hurry_when(self, condition: Callable[[], bool]) -> None:
         """While it holds, as after SIGTERM, a frozen engine is given up within seconds. Any thread may call it."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
@@ -94,6 +95,8 @@ def resolve_loss(loss_fn: str | TokenLoss, settings: Mapping[str, float] | None)
             raise UsageError(f"The loss '{loss_fn}' has no setting '{name}'. {hint}")
         if not isinstance(value, Real) or not float(value) >= 0:
             raise UsageError(f"The setting '{name}' of the loss '{loss_fn}' must be a number from 0 up, not {value!r}.")
+    # As a float32, a larger number would raise in the middle of a pass.
+    settings = {name: math.inf if value > torch.finfo(torch.float32).max else value for name, value in settings.items()}
     chosen = {**defaults, **settings}
     if chosen.get("clip_low_threshold", 0) > chosen.get("clip_high_threshold", 0):
         raise UsageError("clip_low_threshold is above clip_high_threshold. Both bound the ratio, as 0.8 and 1.2 do.")

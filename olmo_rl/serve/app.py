@@ -23,6 +23,9 @@ from olmo_rl.serve.routes.training import TrainingRoutes
 
 log = logging.getLogger(__name__)
 
+_READ_ANYWAY_MIB = 128
+"""A call that is too large by less than this is still read, so that its refusal takes its place in the order."""
+
 
 def build_app(backend: Backend, key: str) -> Starlette:
     subjects = (ServiceRoutes(backend), ModelRoutes(backend), TrainingRoutes(backend), SamplingRoutes(backend))
@@ -31,7 +34,7 @@ def build_app(backend: Backend, key: str) -> Starlette:
         routes=routes,
         middleware=[Middleware(_RequireKey, key=key)],
         exception_handlers=dict.fromkeys((HTTPException, UsageError, RunError, ClientDisconnect, Exception), _refusal),
-        max_body_size=backend.limits.request_mib * 2**20,
+        max_body_size=(backend.limits.request_mib + _READ_ANYWAY_MIB) * 2**20,
     )
 
 

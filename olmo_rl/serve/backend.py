@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from typing import Any
 
 from olmo_rl.errors import UsageError
 from olmo_rl.nn.config import LoraConfig
@@ -37,6 +39,8 @@ class Backend:
     open_models: set[str] = field(default_factory=set)
     """Those that take memory in the learner, or are about to."""
     _endings: set[asyncio.Task[None]] = field(default_factory=set)
+    commits: set[asyncio.Task[None]] = field(default_factory=set)
+    """The saves that are being made whole. The server waits for them as it stops."""
     _looked_at: float = field(default_factory=time.monotonic)
 
     def check_adapter(self, lora: LoraConfig) -> None:
@@ -46,6 +50,12 @@ class Backend:
             raise UsageError("There is nothing to train: turn on train_attn, train_mlp or train_unembed.")
         if lora.mlp and self.model.has_experts:
             raise UsageError(f"LoRA cannot adapt the experts of '{self.model.name}'. Pass train_mlp=False.")
+
+    async def before_stopping(self, commit: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(commit)
+        self.commits.add(task)
+        task.add_done_callback(self.commits.discard)
+        await asyncio.shield(task)
 
     def end_session(self, session: Session) -> asyncio.Task[None]:
         """Frees all that it holds, once the training calls that it has made are done: one may be a save."""

@@ -24,6 +24,7 @@ from olmo_rl.errors import UsageError
 from olmo_rl.store.files import damaged, explaining_write_errors, read_json, write_atomically
 from olmo_rl.store.formats import Format
 from olmo_rl.store.integrity import find_damage, write_checksums
+from olmo_rl.store.origin import Origin
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ _RUN_FILE, _RECORD_FILE = "run.json", "checkpoint.json"
 _MODEL_ID = re.compile(r"[0-9a-f]{32}:train:[0-9]{1,18}")
 _REPLACED = ".replaced-"
 _NAME_BYTES = 200
+_NOT_IN_A_NAME = set("/\\#?%")
+"""The SDK puts a name in a URL unquoted, so deleting `a#2` would delete `a`."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,11 @@ class Address:
 
     def __post_init__(self) -> None:
         name = self.name
-        is_plain = name.isprintable() and not name.startswith(".") and "/" not in name and "\\" not in name
+        is_plain = name.isprintable() and not name.startswith(".") and not _NOT_IN_A_NAME & set(name)
         if not (is_plain and 0 < len(name.encode()) <= _NAME_BYTES):
             raise UsageError(
                 f"A checkpoint cannot be named {name[:_NAME_BYTES]!r}. "
-                f"Use 1 to {_NAME_BYTES} bytes of plain text, with no slash and no dot in front."
+                f"Use 1 to {_NAME_BYTES} bytes of plain text, with none of / \\ # ? % and no dot in front."
             )
         if self.kind not in (TRAINING, SAMPLER) or not _MODEL_ID.fullmatch(self.model_id):
             raise UsageError(f"This server has no checkpoint {self}.")
@@ -117,7 +120,12 @@ class CheckpointStore:
         runs = []
         for file in self._runs.glob(f"*/{_RUN_FILE}"):
             with _leaving_out_damage():
-                runs.append(_read(file, RunRecord))
+                run = _read(file, RunRecord)
+                if file.parent != self._run_folder(run.model_id):
+                    raise UsageError(
+                        f"{file.parent} is left out: it must be named {self._run_folder(run.model_id).name}."
+                    )
+                runs.append(run)
         return sorted(runs, key=lambda run: -run.created)
 
     def checkpoints(self, model_id: str) -> list[tuple[Address, CheckpointRecord]]:
@@ -165,22 +173,18 @@ class CheckpointStore:
                 raise UsageError(f"The checkpoint {address} is damaged: {damage}. Use another, or restore it.")
             yield self.folder(address), record
 
-    @contextlib.contextmanager
-    def draft(self) -> Iterator[Path]:
-        """A name for a folder that is removed afterwards, unless `commit` has taken it."""
-        draft = self._drafts / uuid.uuid4().hex
-        try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    def new_draft(self) -> Path:
+        """A name for a folder to `commit`. One that is left behind is removed at the next start."""
+        return self._drafts / uuid.uuid4().hex
 
-    def commit(self, draft: Path, address: Address, record: CheckpointRecord) -> None:
+    def commit(self, draft: Path, address: Address, record: CheckpointRecord, origin: Origin) -> None:
         """Whenever the server dies, the name holds a whole checkpoint: this one, or the one before."""
         target = self.folder(address)
-        with explaining_write_errors(target):
+        with explaining_write_errors(target), _removing(draft):
             for file in draft.iterdir():
                 with file.open("rb") as stream:
                     os.fsync(stream.fileno())
+            origin.write(draft)
             write_checksums(draft)
             _write(draft / _RECORD_FILE, record)  # After the checksums, since its time to live may change.
             with self._lock:
@@ -199,7 +203,7 @@ class CheckpointStore:
 
     def delete(self, address: Address) -> None:
         """Deleting what is not there is no error: a client that lost our answer asks again."""
-        with self._lock, self.draft() as discarded, explaining_write_errors(self.folder(address)):
+        with self._lock, _removing(self.new_draft()) as discarded, explaining_write_errors(self.folder(address)):
             if self.folder(address).exists():
                 discarded.parent.mkdir(exist_ok=True)
                 self.folder(address).rename(discarded)
@@ -230,6 +234,14 @@ def _read(file: Path, kind: type[Record]) -> Record:
         return kind(**FORMAT.upgrade(file, fields.pop("format", None), fields))
     except TypeError as error:
         raise damaged(file, error) from error
+
+
+@contextlib.contextmanager
+def _removing(folder: Path) -> Iterator[Path]:
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

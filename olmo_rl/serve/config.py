@@ -27,9 +27,9 @@ class Limits(Config):
     lora_rank: int = 128
     """The largest rank of an adapter."""
     context: int | None = None
-    """Tokens in a datum, or in a prompt with its sample. By default, the model's own limit."""
+    """Tokens in a datum, or in a prompt with its sample. By default, what the model and the engine's cache can take."""
     request_mib: int = 64
-    """The size of one request, with its sparse tensors made dense. The SDK cuts a batch into requests of 5 MB."""
+    """One forward or backward call, with its sparse tensors made dense. The SDK cuts a batch into calls of 5 MB."""
     queued_calls: int = 1024
     """Calls of one training client that wait for their turn."""
     queued_mib: int = 1024
@@ -53,6 +53,8 @@ class Limits(Config):
         for name, value in dataclasses.asdict(self).items():
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"limits.{name} must be above 0, not {value}.")
+        if self.context == 1:
+            raise UsageError("limits.context must be at least 2, for a prompt and its sample.")
         check_at_most(self, "limits.", lora_rank=_VLLM_RANKS[-1])
 
 

@@ -1,20 +1,21 @@
 """Rank 0's second thread: the event loop, with the web server and the engines."""
 
 import asyncio
-import contextlib
+import logging
 import socket
 import threading
-import time
 from collections.abc import Callable
 
 import uvicorn
 
 from olmo_rl.engines.pool import EnginePool
 from olmo_rl.engines.protocol import Request, Sampling
-from olmo_rl.errors import RunError
+from olmo_rl.errors import RunError, UsageError
 from olmo_rl.serve.app import build_app
 from olmo_rl.serve.backend import Backend
 from olmo_rl.serve.worker import Worker
+
+log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _EXPIRY_SECONDS = 600.0
@@ -37,6 +38,7 @@ class Front:
             timeout_graceful_shutdown=5,
         )
         self._web = uvicorn.Server(config)
+        self._engines_started = asyncio.Event()
         self._stop_because: str | None = None
         self.failure: BaseException | None = None
         """What ended it, if it ended by itself."""
@@ -57,41 +59,51 @@ class Front:
             self.failure = error
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
-        work = asyncio.create_task(self._work(on_ready))
+        web = asyncio.create_task(self._start_and_answer(on_ready))
+        tasks = [web, asyncio.create_task(self._tend_engines()), asyncio.create_task(self._delete_expired())]
         try:
-            while self._stop_because is None and not work.done():
-                await asyncio.wait([work], timeout=_TICK_SECONDS)
+            while self._stop_because is None:
+                ended, _ = await asyncio.wait(tasks, timeout=_TICK_SECONDS)
+                for task in ended:  # None of them ends unless it fails.
+                    raise task.exception() or RunError("The web server has ended.")
                 self._backend.end_silent_sessions()
-            if work.done():
-                work.result()
+        except Exception as error:
+            self._stop_because = f"The server has failed: {error}"
+            raise
         finally:
-            self._backend.results.close(self._stop_because or "The server has failed. Its log says why.")
+            while self._backend.commits:
+                await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(_TICK_SECONDS)  # For the calls that have just ended to take their results.
+            self._backend.results.close(self._stop_because or "The server has stopped.")
             if self._web.started:
                 await asyncio.sleep(_LAST_WORDS_SECONDS)  # For the polls that are on their way.
                 self._web.should_exit = True
-                await asyncio.wait([work], timeout=10)
-            work.cancel()
+                await asyncio.wait([web], timeout=10)
+            for task in tasks:
+                task.cancel()
             await self._pool.close()
 
-    async def _work(self, on_ready: Callable[[], None]) -> None:
+    async def _start_and_answer(self, on_ready: Callable[[], None]) -> None:
         await self._pool.start()
+        self._engines_started.set()
         await self._backend.turns.learn(Worker.publish_base)
-        upkeep = asyncio.create_task(self._keep_up())
-        try:
-            # The pool hides an engine's failure behind restarts, so only a token proves that it can sample.
-            await self._backend.turns.generate(Request("first", (0,), (0,), Sampling(1)))
-            on_ready()
-            await self._web.serve([self._listener])
-        finally:
-            upkeep.cancel()
+        # The pool hides an engine's failure behind restarts, so only a token proves that it can sample.
+        await self._backend.turns.generate(Request("first", (0,), (0,), Sampling(1)))
+        on_ready()
+        await self._web.serve([self._listener])
 
-    async def _keep_up(self) -> None:
-        expiry_due = 0.0
-        while True:
-            with contextlib.suppress(RunError):  # The clients' own calls meet the same fault, and are told.
-                if self._pool.needs_weights:  # An engine was restarted.
-                    await self._backend.turns.learn(Worker.publish_base)
-                if time.monotonic() > expiry_due:
-                    expiry_due = time.monotonic() + _EXPIRY_SECONDS
-                    await asyncio.to_thread(self._backend.store.delete_expired)
+    async def _tend_engines(self) -> None:
+        await self._engines_started.wait()
+        while self._pool.failure is None:
+            if self._pool.needs_weights:  # One was restarted.
+                await self._backend.turns.learn(Worker.publish_base)
             await asyncio.sleep(_TICK_SECONDS)
+        raise RunError(self._pool.failure)
+
+    async def _delete_expired(self) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self._backend.store.delete_expired)
+            except (RunError, UsageError, OSError) as error:
+                log.warning("Expired checkpoints could not be deleted: %s", error)
+            await asyncio.sleep(_EXPIRY_SECONDS)

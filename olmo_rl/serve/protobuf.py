@@ -38,8 +38,8 @@ def read_data(request: pb.ForwardBackwardRequest, most_mib: int) -> list[PlainDa
     if request.head_losses or any(datum.head_loss_fn_inputs for datum in request.data):
         raise not_served("A loss on another head than the vocabulary's")
     cells = sum(abs(math.prod(tensor.shape)) for datum in request.data for tensor in datum.loss_fn_inputs.values())
-    if 4 * cells > most_mib * 2**20:
-        raise UsageError(f"Made dense, the call's tensors pass limits.request_mib, {most_mib} MiB. Send fewer at once.")
+    if max(request.ByteSize(), 4 * cells) > most_mib * 2**20:
+        raise UsageError(f"With dense tensors, the call passes limits.request_mib, {most_mib} MiB. Send less at once.")
     data = []
     for index, datum in enumerate(request.data):
         for chunk in datum.model_input:

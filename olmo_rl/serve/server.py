@@ -43,7 +43,7 @@ def serve(config: ServeConfig, key: str, on_ready: Callable[[str, str], None]) -
         if control.rank == 0:
             config.engine.check_installed()
             listener = stack.enter_context(_listen(config.host, config.port))
-        served = ServedModel.describe(config.model, config.limits.context)
+        served = ServedModel.describe(config)
         if control.rank == 0:
             stack.callback(lock_folder(folder, "server", "--save-folder").release)
             stack.enter_context(logging_to(folder / "serve.log", control.rank))

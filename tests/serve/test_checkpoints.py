@@ -1,6 +1,8 @@
 """Named checkpoints: resuming, listing, deleting, and what a crash or damage leaves."""
 
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -8,7 +10,9 @@ import tinker
 import torch
 
 from olmo_rl.errors import UsageError
+from olmo_rl.serve import checkpoints
 from olmo_rl.serve.checkpoints import Address, CheckpointRecord, CheckpointStore, RunRecord
+from olmo_rl.store.origin import Origin
 from tests.serve.server import Server, probe, sample, train
 
 MODEL_ID = f"{'a' * 32}:train:0"
@@ -101,6 +105,8 @@ def test_a_damaged_checkpoint_is_named_and_not_loaded(server, service):
         f"tinker://{MODEL_ID}/weights/a\\b",
         f"tinker://{MODEL_ID}/weights/a\x00",
         f"tinker://{MODEL_ID}/weights/{'é' * 101}",
+        f"tinker://{MODEL_ID}/weights/a#2",
+        f"tinker://{MODEL_ID}/weights/50%25",
         f"tinker://{MODEL_ID}/../a",
         "tinker://../weights/a",
         "/some/folder",
@@ -114,10 +120,10 @@ def test_no_path_leaves_the_folder(path):
 def stored(folder):
     store, address = CheckpointStore(folder), Address(MODEL_ID, "weights", "a")
     store.add_run(RunRecord(MODEL_ID, "tiny", {}, 0.0, None))
-    with store.draft() as draft:
-        draft.mkdir(parents=True)
-        (draft / "content").write_text("first")
-        store.commit(draft, address, CheckpointRecord("tiny", {}, 0.0, None, None))
+    draft = store.new_draft()
+    draft.mkdir(parents=True)
+    (draft / "content").write_text("first")
+    store.commit(draft, address, CheckpointRecord("tiny", {}, 0.0, None, None), Origin("tiny", None, "", None))
     return store, address
 
 
@@ -135,3 +141,36 @@ def test_a_later_format_is_refused_and_not_deleted(tmp_path):
     assert store.checkpoints(MODEL_ID) == []
     with pytest.raises(UsageError, match="Upgrade olmo-rl"):
         store.record(address)
+
+
+def test_a_renamed_run_hides_no_other(tmp_path, caplog):
+    store, address = stored(tmp_path)
+    store.add_run(other := RunRecord(f"{'b' * 32}:train:0", "tiny", {}, 0.0, None))
+    store.folder(address).parents[1].rename(tmp_path / "training_runs" / "best")
+    store.delete_expired()
+    assert store.runs() == [other] and "best is left out" in caplog.text
+
+
+def signal_in_the_second_save():
+    write_checksums, saves = checkpoints.write_checksums, []
+
+    def slowly(folder):
+        write_checksums(folder)
+        saves.append(folder)
+        if len(saves) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1.5)
+
+    checkpoints.write_checksums = slowly
+
+
+def test_a_save_that_is_under_way_at_a_signal_ends_whole(tmp_path):
+    with Server(tmp_path / "server", prepare=signal_in_the_second_save) as server:
+        client = server.connect().create_lora_training_client("tiny", rank=2).result()
+        file = server.checkpoint(client.save_state("a").result().path) / "adapter_model.safetensors"
+        before = file.read_bytes()
+        train(client, 0)
+        path = client.save_state("a", overwrite=True).result(timeout=30).path
+        assert server.wait() == [0]
+    with CheckpointStore(server.folder).reading(Address.parse(path)):
+        assert file.read_bytes() != before

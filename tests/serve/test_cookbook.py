@@ -14,6 +14,9 @@ import torch
 from tests.serve.server import KEY, Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STAY_HERE = {"HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+STAY_HERE |= dict.fromkeys(("https_proxy", "HTTPS_PROXY"), "http://127.0.0.1:1")
+"""The RL loop asks Tinker's website for prices. The server has fetched the tokenizer by the time that a recipe runs."""
 pytestmark = [
     pytest.mark.full,
     pytest.mark.timeout(1500),
@@ -36,7 +39,7 @@ def run_recipe(server, recipe, logs, **settings):
     arguments = [f"{name}={value}" for name, value in settings.items()]
     done = subprocess.run(
         [sys.executable, "-m", f"tinker_cookbook.recipes.{recipe}", "behavior_if_log_dir_exists=resume", *arguments],
-        env=os.environ | {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": KEY},
+        env=os.environ | {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": KEY} | STAY_HERE,
         capture_output=True,
         text=True,
         timeout=900,

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import tinker
 import torch
+from tinker.proto import tinker_public_pb2 as pb
 
 from olmo_rl.cli.main import main
 from olmo_rl.serve.config import Limits
@@ -126,12 +127,16 @@ def test_limits_refuse_and_a_dead_clients_resources_are_freed(tmp_path):
         assert "limits.models" in open_model(raw)[1]["error"]
         raw.post("create_session", json={})
         assert "limits.sessions" in raw.post("create_session", json={}).json()["detail"]
-        assert raw.post("forward_backward", content=bytes(2**20 + 1)).status_code == 413
+        large = pb.ForwardBackwardRequest(model_id=created["model_id"], seq_id=4, loss_fn="cross_entropy")
+        large.data.add().model_input.add().encoded_text.tokens = bytes(2**20)
+        refused = raw.post("forward_backward", content=large.SerializeToString()).json()
+        assert "limits.request_mib" in raw.post("retrieve_future", json=refused).json()["error"]
+        assert "error" not in result_of(raw, "optim_step", {"model_id": large.model_id, "seq_id": 5, "adam_params": {}})
 
         wait_until(lambda: not list((server.folder / ".scratch").iterdir()))
         assert raw.post("session_heartbeat", json={"session_id": session}).status_code == 410
         assert (
-            "has ended" in raw.post("optim_step", json={"model_id": created["model_id"], "seq_id": 4}).json()["detail"]
+            "has ended" in raw.post("optim_step", json={"model_id": created["model_id"], "seq_id": 6}).json()["detail"]
         )
         wait_until(lambda: server.output().count("has gone silent") == 3)
         assert "error" not in open_model(raw)[1]

@@ -9,6 +9,7 @@ import pytest
 import tinker
 import torch
 
+from olmo_rl.engines.embedded.model import Model
 from tests.engines import vllm_on_cpu
 from tests.serve.server import STEP, Server, assert_drawn_from, assert_scores_as, probe, random_data, sample, train
 from tests.serve.test_sampling import PROMPT, assert_adapters_sample_together, trained_sampler
@@ -98,3 +99,24 @@ def test_a_mixture_of_experts_trains_all_but_its_experts(tmp_path):
             service.create_lora_training_client("tiny-moe").result()
         sampler, reference = trained_sampler(server, service, train_mlp=False)
         assert_drawn_from(reference, PROMPT, sample(sampler, PROMPT).result())
+
+
+def fail_every_adapted_step():
+    logits = Model.logits
+
+    def failing(self, tokens, attention, indices, adapters):
+        assert not adapters.members, "the planted fault"
+        return logits(self, tokens, attention, indices, adapters)
+
+    Model.logits = failing
+
+
+def test_the_server_ends_when_its_engine_cannot_be_restarted(tmp_path):
+    server = Server(tmp_path / "server", "--engine.max_restarts=1", prepare=fail_every_adapted_step).__enter__()
+    try:
+        sampler = client_of(server.connect()).save_weights_and_get_sampling_client().result()
+        with pytest.raises(tinker.RequestFailedError, match="engine.max_restarts"):
+            sample(sampler, PROMPT).result(timeout=30)
+        assert server.wait(60) == [1] and "the planted fault" in server.output()
+    finally:
+        server.kill()

@@ -36,7 +36,9 @@ def probe_directly(learner):
 @pytest.mark.parametrize("loss", ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"])
 def test_each_loss_gives_the_bits_that_the_learner_gives(service, loss):
     client, learner = client_of(service), direct()
-    settings = {"clip_high_threshold": 1.1} if loss in ("ppo", "cispo", "gspo") else None
+    settings = {"clip_high_threshold": 1.1} if loss in ("ppo", "gspo") else None
+    if loss == "cispo":
+        settings = {"clip_high_threshold": 1e39}  # Too large for float32.
     for seed in range(2):
         data = random_data(seed, loss=loss)
         forward = client.forward(for_the_sdk(data), loss, settings)
@@ -202,6 +204,7 @@ def test_what_is_not_served_is_refused_by_name_and_the_client_goes_on(service):
         "no setting 'beta'": lambda: client.forward(changed(), "cross_entropy", {"beta": 1}),
         "type 'image'": lambda: client.forward([tinker.Datum(image, changed()[0].loss_fn_inputs)], "cross_entropy"),
         "beta1 cannot be 1.0": lambda: client.optim_step(tinker.AdamParams(beta1=1)),
+        "eps cannot be 1e-50": lambda: client.optim_step(tinker.AdamParams(eps=1e-50)),
         "optimizer 'dimuon'": lambda: client.optim_step(tinker.types.DimuonParams(learning_rate=0.1)),
         "cannot be named '../x'": lambda: client.save_state("../x"),
         "cannot be named '..'": lambda: client.save_weights_for_sampler(".."),

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import queue
 import threading
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
@@ -69,7 +70,7 @@ class TorchEngine:
         self._threads = threads or torch.get_num_threads()
         length = max_length or hf_config.max_position_embeddings
         if cache_tokens is None:
-            affordable = _total_memory(self._device) // 4 // bytes_per_token(hf_config, dtype)
+            affordable = affordable_tokens(hf_config, dtype, self._device)
             cache_tokens = min(max_sequences * (length + 3 * PAGE), affordable)
         self._pages = pages_for(cache_tokens)
         self._max_length = min(length, self._pages * PAGE)
@@ -82,7 +83,9 @@ class TorchEngine:
         self._open: dict[str, Job] = {}
         self._scheduler: Scheduler
         self._built = self._paused = False
-        self._read_adapter = functools.lru_cache(CACHED_ADAPTERS)(self._load_adapter)
+        self._adapters = weakref.WeakValueDictionary[str, Adapter]()
+        """By folder. One stays while a request uses it, or while it is among the last that were read."""
+        self._last_adapters = deque[Adapter](maxlen=CACHED_ADAPTERS)
         self._reading_adapter = asyncio.Lock()
 
     async def start(self) -> None:
@@ -95,7 +98,11 @@ class TorchEngine:
         adapter = None
         if request.adapter is not None and self._ended is None:
             async with self._reading_adapter:  # Requests that come together then share one copy.
-                adapter = await asyncio.to_thread(self._read_adapter, request.adapter)
+                adapter = self._adapters.get(request.adapter)
+                if adapter is None:
+                    adapter = await asyncio.to_thread(self._load_adapter, request.adapter)
+                    self._adapters[request.adapter] = adapter
+                    self._last_adapters.append(adapter)
         if self._ended is not None:
             raise self._failure()
         if request.id in self._open:
@@ -161,7 +168,7 @@ class TorchEngine:
         if self._worker.is_alive():
             self._post(_close)
             await asyncio.to_thread(self._worker.join)
-        self._read_adapter.cache_clear()
+        self._last_adapters.clear()
 
     def _load_adapter(self, folder: str) -> Adapter:
         model = self._scheduler.model
@@ -246,6 +253,11 @@ class TorchEngine:
 
 def _close() -> None:
     raise RunError("it was closed")
+
+
+def affordable_tokens(hf_config: Any, dtype: torch.dtype, device: torch.device) -> int:
+    """The most that an engine's cache holds by default."""
+    return _total_memory(device) // 4 // bytes_per_token(hf_config, dtype)
 
 
 def _total_memory(device: torch.device) -> int:

@@ -11,7 +11,7 @@ from tinker import types
 
 from olmo_rl.errors import UsageError
 from olmo_rl.serve.checkpoints import SAMPLER, TRAINING, Address, CheckpointRecord, CheckpointStore, RunRecord, expiry
-from olmo_rl.serve.messages import read_body, required
+from olmo_rl.serve.messages import not_served, read_body, required
 from olmo_rl.serve.routes.table import route
 
 _CHECKPOINT = "training_runs/{id}/checkpoints/{checkpoint:path}"
@@ -51,6 +51,8 @@ class CatalogRoutes:
         return types.CheckpointsListResponse(checkpoints=[self._described(*entry) for entry in found], cursor=cursor)
 
     def delete(self, request: Request) -> Any:
+        if request.path_params["checkpoint"].count("/") == 2 and request.url.path.endswith("/publish"):
+            raise not_served("Publishing a checkpoint, or taking that back,")
         self._store.delete(self._address(request))
         return {}
 

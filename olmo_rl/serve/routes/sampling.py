@@ -132,6 +132,11 @@ class SamplingRoutes:
                 raise not_served(f"A chunk of type '{chunk.type}'", "The model reads only text.")
         prompt = tuple(message.prompt.to_ints())
         max_tokens = max(1, model.context - len(prompt)) if asked.max_tokens is None else asked.max_tokens
+        if len(prompt) + max_tokens > model.context:
+            raise UsageError(
+                f"The prompt's {len(prompt):,} tokens and {max_tokens:,} more pass the server's limit of "
+                f"{model.context:,} (limits.context). A sample needs room for max_tokens, and compute_logprobs for one."
+            )
 
         stops = [asked.stop] if isinstance(asked.stop, str) else list(asked.stop or ())
         stop_tokens = [stop for stop in stops if isinstance(stop, int)]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import shutil
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,7 +13,7 @@ from starlette.routing import Route
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
-from olmo_rl.errors import UsageError, suggest
+from olmo_rl.errors import RunError, UsageError, suggest
 from olmo_rl.objectives.losses import LOSSES, resolve_loss
 from olmo_rl.serve import protobuf
 from olmo_rl.serve.backend import Backend
@@ -23,6 +24,15 @@ from olmo_rl.serve.routes.table import Handler, route
 from olmo_rl.serve.sessions import SamplerWeights, Session, TrainingModel
 from olmo_rl.serve.stability import with_recorded_targets
 from olmo_rl.serve.worker import STABLE_REINFORCE, PlainDatum, Worker
+
+_ADAM_RANGES = {
+    "learning_rate": (0, 1e3),
+    "beta1": (0, 1),
+    "beta2": (0, 1),
+    "eps": (1e-37, 1e3),  # A smaller one is 0 in float32, and would divide a gradient of 0 by itself.
+    "weight_decay": (0, 1e3),
+    "grad_clip_norm": (0, math.inf),
+}
 
 
 class TrainingRoutes:
@@ -78,9 +88,12 @@ class TrainingRoutes:
         adam = parse(types.OptimStepRequest, body, "adam_params", "optimizer_params").optim_params
         if not isinstance(adam, types.AdamParams):
             raise not_served(f"The optimizer '{adam.type}'", "Use AdamParams.")
-        for name, value in adam.model_dump().items():
-            if not 0 <= value < (1 if name.startswith("beta") else math.inf) or (name == "eps" and value == 0):
-                raise UsageError(f"AdamParams.{name} cannot be {value}. No step was taken, and the gradient is kept.")
+        for name, (least, bound) in _ADAM_RANGES.items():
+            if not least <= (value := getattr(adam, name)) < bound:
+                raise UsageError(
+                    f"AdamParams.{name} cannot be {value}: give at least {least:g}, and less than {bound:g}. "
+                    "No step was taken, and the gradient is kept."
+                )
         betas = (adam.beta1, adam.beta2)
         settings = {"lr": adam.learning_rate, "betas": betas, "eps": adam.eps, "weight_decay": adam.weight_decay}
         clip = adam.grad_clip_norm or None
@@ -121,10 +134,13 @@ class TrainingRoutes:
         if not overwrite and await asyncio.to_thread(store.exists, address):
             advice = ", or pass overwrite=True" if address.kind == TRAINING else ", or delete that one"
             raise UsageError(f"{address} exists already. Choose another name{advice}.")
-        with store.draft() as draft:
+        draft = store.new_draft()
+        try:
             await backend.turns.learn(Worker.write, run.model_id, str(draft), address.kind == TRAINING)
-            await asyncio.to_thread(backend.origin.write, draft)
-            await asyncio.to_thread(store.commit, draft, address, record)
+        except RunError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        await backend.before_stopping(asyncio.to_thread(store.commit, draft, address, record, backend.origin))
         return {"path": str(address)}
 
 
