@@ -147,6 +147,8 @@ class Job:
         )
         variables = {name: str(value) for name, value in upstream.default_env_vars}
         del variables["FORCE_COLOR"]  # The log would be taken for a terminal, and get every redraw of the live view.
+        if is_url(self.config.trainer.save_folder):
+            del variables["S3_PROFILE"]  # Nothing writes that profile, and with it boto ignores keys in variables.
         variables["NCCL_DEBUG"] = "WARN"  # Each engine has a communicator, and at INFO they flood the log.
         if (home := folders.user_folder(self.config, user)) is not None:
             variables["HF_HOME"] = f"{home}/huggingface"
