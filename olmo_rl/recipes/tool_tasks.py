@@ -34,7 +34,7 @@ class Sealed(Env):
 
     def peek(self) -> str:
         """Shows the note."""
-        return self.wanted[0] * 16
+        return self.wanted[0] * 64  # Long, so that a random model, which attends to all alike, is swayed by it.
 
     def step(self, message: Message) -> EnvStep:
         if message.get("tool_calls"):

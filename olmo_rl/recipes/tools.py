@@ -22,7 +22,7 @@ def tiny_tools() -> RunConfig:
         dataset=PromptDatasetConfig([f"{TASKS}:sealed_requests"], verifier="passthrough"),
         data_loader=RolloutDataLoaderConfig(
             prompts_per_step=4,
-            max_tokens=64,
+            max_tokens=160,
             env=f"{TASKS}:Sealed",
             tool_format="tags",
             describe_tools=False,
