@@ -53,7 +53,12 @@ def as_text(output: Any) -> str:
     """What a tool returned, as the model reads it."""
     if output is None:
         return ""
-    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False, default=str)
+    if isinstance(output, str):
+        return output
+    try:
+        return json.dumps(output, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):  # JSON has no form for a dict whose keys are tuples, or a list that holds itself.
+        return str(output)
 
 
 def named_arguments(function: Callable[..., Any], columns: Mapping[str, Any], **extras: Any) -> dict[str, Any]:
@@ -111,10 +116,13 @@ class Caller:
         result: Future[Any] = Future()
         self._calls.put((function, result))
         try:
-            return await _result(result, seconds)
+            value = await _result(result, seconds)
         except CallTimedOut:
             self.close()
             raise
+        if inspect.iscoroutine(value):  # As from a coroutine function behind a plain decorator.
+            return await self._shared_loop.call(value, seconds)
+        return value
 
     def close(self) -> None:
         if self._calls is not None:

@@ -1,6 +1,7 @@
 """Tools as users write them. Run as a script, it is an MCP server."""
 
 import asyncio
+import functools
 import os
 import re
 import signal
@@ -68,6 +69,14 @@ def untypable(connection: socket.socket):
     return connection
 
 
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **named):
+        return function(*arguments, **named)
+
+    return wrapper
+
+
 class Notebook:
     """An environment whose tool changes its state."""
 
@@ -77,6 +86,20 @@ class Notebook:
     def note(self, text: str) -> int:
         self.notes.append(text)
         return len(self.notes)
+
+
+class Board:
+    """An environment whose tools are less tidy."""
+
+    def __init__(self):
+        self.tools = [self.look, self.draw]
+
+    def look(self):
+        return {(0, 1): "x"}
+
+    @logged
+    async def draw(self, deck: list[str]):
+        return deck.pop()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """What a user's `Env` can do, and what its faults cost."""
 
+import runpy
+
 import pytest
 
 from olmo_rl import PromptDatasetConfig, RolloutConfig, RunError, UsageError, load_tokenizer
 from olmo_rl.envs import user_code
 from olmo_rl.types import NO_VERDICT
+from tests.conftest import ROOT
 from tests.rollout.scripted import roll_out
 
 MINE = "tests.envs.mine"
@@ -70,6 +73,15 @@ def test_a_row_picks_its_environment():
     env = {"two": f"{MINE}:TwoTurns", "scripted": f"{MINE}:Scripted"}
     assert roll_out(["a"], env=env, columns={"env": "scripted"}).result[0].reward == 1
     assert roll_out(["a"], env=env, columns={"env": None}).result[0].turns == ()
+
+
+def test_the_example_game_passes_its_checks_and_can_be_won():
+    recipe = runpy.run_path(str(ROOT / "scripts" / "examples" / "guess_number.py"))["recipe"]()
+    recipe.data_loader.check(recipe.dataset.build(load_tokenizer("tiny")))
+    settings = {"env": recipe.data_loader.env, "columns": {"answer": 5}, "verifiers": ("passthrough",)}
+    (episode,) = roll_out(["8", "4", "5"], **settings).result
+    assert [message["content"] for message in episode.transcript] == ["8", "Lower.", "4", "Higher.", "5"]
+    assert episode.correct and episode.reward == 1
 
 
 def test_a_group_must_face_one_task():

@@ -121,6 +121,12 @@ def test_an_environments_tools_are_called_again_to_resume_it():
     assert load_tokenizer("tiny").decode(sequence.tokens) == expected
 
 
+def test_an_environments_tool_may_be_decorated_return_anything_and_change_its_copy_of_the_row():
+    script, settings = ["<look/>", "<draw/>", "yes"], {"env": f"{my_tools.__file__}:Board", "tool_format": "tags"}
+    rollout = roll_out(script, script, columns={"deck": ["two", "ace"]}, **settings)
+    assert [results(episode) for episode in rollout.result] == [["{(0, 1): 'x'}", "ace"]] * 2
+
+
 def test_python_runs_in_the_sandbox(tmp_path):
     programs = ["print(7311 * 7890)", "print(1)\n1 / 0", f"open('{tmp_path}/file', 'w')", "while True: pass"]
     scripts = [[call("python", code=code), "yes"] for code in programs]

@@ -1,6 +1,7 @@
 """Python functions as tools: those that a config names, the built-in `python`, and an environment's own."""
 
 import asyncio
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -69,5 +70,6 @@ class EnvTool:
         return self._signature.schema(prompt)
 
     async def call(self, arguments: Mapping[str, Any], prompt: Prompt, seconds: float) -> str:
-        call = functools.partial(self._function, **self._signature.bind(arguments, prompt))
+        # A copy, so that the tool changes neither its group's row nor the call that the transcript holds.
+        call = functools.partial(self._function, **copy.deepcopy(self._signature.bind(arguments, prompt)))
         return as_text(await self._caller.call(call, seconds))
