@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -154,7 +154,8 @@ def _read_conversation(record: Record) -> tuple[Messages, dict[str, str | None]]
     if key is None:
         raise missing(record, _PROMPT_COLUMNS, "conversation")
     messages = as_messages(record.where, key, value)
-    if isinstance(structured(value), list) and any(message.get("tool_calls") for message in structured(value)):
+    given = structured(value)
+    if isinstance(given, list) and any(isinstance(each, Mapping) and each.get("tool_calls") for each in given):
         raise UsageError(f"{record.where}: `tool_calls` are not read. Write each call into its message's content.")
     used: dict[str, str | None] = {"messages": key}
     system_key, system = find(record, ["system", "system_prompt"])
