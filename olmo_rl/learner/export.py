@@ -91,7 +91,9 @@ def export_model(
     if _SCORE in parameters:
         hf_config, chat = classifier_config(model), ChatFiles(chat_template)
     else:
-        hf_config, chat = model.engine_config(), chat_files(start, prompting, chat_template)
+        # Left in its config, the request for routes would reach the engines of every later use of the export.
+        hf_config = model.replace(routing_replay=False).engine_config()
+        chat = chat_files(start, prompting, chat_template)
 
     def as_trained(name: str) -> torch.Tensor:
         # Master weights also hold updates too small for bfloat16. No forward pass has seen those, and they do harm.

@@ -10,7 +10,7 @@ from olmo_core.distributed.checkpoint import RemoteFileSystemReader
 from torch.distributed.checkpoint.api import CheckpointException
 
 from olmo_rl.errors import UsageError
-from olmo_rl.nn.architecture import hf_name
+from olmo_rl.nn.architecture import hf_name, hf_parts
 from olmo_rl.nn.folder import POINTER_FILE, read_fields
 from olmo_rl.nn.hub import load_hf_config
 
@@ -60,14 +60,33 @@ class CheckpointWeights:
         self._stored = StoredTensors(folder / pointer["tensors"])
         self._trained_in = getattr(torch, pointer.get("precision") or "float32")
         hf_config = load_hf_config(str(folder.absolute()))
-        self._names = {}
-        for name in self._stored.shapes:
+        self._names: dict[str, str] = {}
+        """OLMo-core's name of each stored tensor. That of a layer's experts has a `*` for their number."""
+        self._experts: dict[str, tuple[str, slice]] = {}
+        """For each expert's tensor: the stack that holds it, and its rows there."""
+        self._last_stack: tuple[str, torch.Tensor] | None = None
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for name, shape in self._stored.shapes.items():
             try:
-                self._names[hf_name(name, hf_config)] = name
+                key, parts = hf_name(name, hf_config), hf_parts(name, hf_config)
             except (KeyError, ValueError):
-                self._names[name] = name  # The loader refuses it by name, as a tensor with no place in the model.
-        self.shapes = {key: self._stored.shapes[name] for key, name in self._names.items()}
+                key, parts = name, [name]  # The loader refuses it by name, as a tensor with no place in the model.
+            self._names[key] = name
+            if parts == [key]:
+                self.shapes[key] = shape
+                continue
+            rows = shape[0] // len(parts)
+            for number, part in enumerate(parts):
+                self._experts[part] = (key, slice(number * rows, (number + 1) * rows))
+                self.shapes[part] = (rows, *shape[1:])
 
     def read(self, name: str) -> torch.Tensor:
-        # As in an export: the values that training computed with.
-        return self._stored.read(self._names[name]).to(self._trained_in).float()
+        """As `FolderWeights.read`."""
+        if name not in self._experts:
+            # As in an export: the values that training computed with.
+            return self._stored.read(self._names[name]).to(self._trained_in).float()
+        stack, rows = self._experts[name]
+        # A stack can only be read whole, and its experts are asked for one after the other.
+        if self._last_stack is None or self._last_stack[0] != stack:
+            self._last_stack = (stack, self.read(stack))
+        return self._last_stack[1][rows].clone()

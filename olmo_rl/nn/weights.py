@@ -77,11 +77,11 @@ class FolderWeights:
 
         With a `*` for the expert's number, it is all experts' tensors, one below the other.
         """
+        if self._checkpoint is not None:
+            return self._checkpoint.read(name)
         if "*" in name:
             names = (name.replace("*", str(expert)) for expert in itertools.count())
             return torch.cat([self.read(part) for part in itertools.takewhile(self.shapes.__contains__, names)])
-        if self._checkpoint is not None:
-            return self._checkpoint.read(name)
         place = self._places[name]
         with safe_open(place.file, "pt") as tensors:
             return tensors.get_tensor(place.name)[place.part]

@@ -5,17 +5,23 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from olmo_rl.errors import UsageError
+from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.export import export_checkpoint
-from olmo_rl.nn.config import LoraConfig
+from olmo_rl.nn.config import LoraConfig, ModelConfig
 from olmo_rl.nn.experts import mix, route
 from olmo_rl.nn.families.base import Experts
+from olmo_rl.nn.folder import read_fields
+from olmo_rl.nn.hub import model_folder
+from olmo_rl.nn.weights import FolderWeights
 from tests.learner.helpers import (
     assert_close,
+    assert_same,
     hf_gradients,
     hf_logprobs,
     hf_model,
     make_data,
     make_learner,
+    snapshot,
     step_gradients,
     train,
 )
@@ -73,6 +79,18 @@ def test_a_trained_checkpoint_exports_as_the_same_model(name, lora, tmp_path):
     # An export has the published layout, with a tensor for each expert. The tiny models' files have stacks.
     assert "model.layers.1.mlp.experts.7.up_proj.weight" in load_file(tmp_path / "out" / "model.safetensors")
     assert_close(make_learner(str(tmp_path / "out")).forward(make_data()), learner.forward(make_data()))
+
+
+def test_a_checkpoint_is_a_model_for_a_learner_and_for_an_engine(tmp_path):
+    learner, state = train(make_learner("tiny-moe"), steps=1), str(tmp_path / "state")
+    learner.save_state(state)
+    assert_same(snapshot(make_learner(state)), snapshot(learner))
+    assert_same(dict(FolderWeights(model_folder(state)).tensors()), snapshot(learner))
+
+
+def test_an_export_does_not_ask_engines_for_routes(tmp_path):
+    LearnerConfig(precision="float32").build(ModelConfig("tiny-moe", routing_replay=True)).export(tmp_path / "out")
+    assert "return_routes" not in read_fields(tmp_path / "out" / "config.json")
 
 
 def test_adapters_on_experts_are_refused():
