@@ -28,6 +28,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.log = self.path / "train.log"
         self.wandb_link = self.path / "wandb-link.txt"
+        self.rollouts_draft = self.path / "rollouts" / ".next.tmp"
+        """The rollouts of the step under way. Like every `.tmp` file, it is never uploaded."""
 
     @classmethod
     def existing(cls, path: Path | str) -> "RunFolder":

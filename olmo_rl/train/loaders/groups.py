@@ -135,7 +135,7 @@ class GroupLoaderCallback(Callback):
     @property
     def _draft(self) -> Path:
         """The rollouts get their own name only when their step is done."""
-        return self.loader.folder.rollouts(0).with_name(".next.parquet")
+        return self.loader.folder.rollouts_draft
 
     def _write_draft(self, rollouts: StepRollouts) -> dict[str, float]:
         write_groups(self._draft, rollouts)
