@@ -134,6 +134,14 @@ class LearnerTrainModule(TrainModule):
             self.supervisor.count_update(result.skipped)
         return result
 
+    def update_metrics(self, result: StepResult) -> dict[str, float]:
+        """The optimizer's metrics, for a step of one update."""
+        return {
+            metric_names.GRAD_NORM: 0.0 if result.skipped else result.grad_norm,
+            metric_names.SKIPPED_UPDATES: int(result.skipped),
+            metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
+        }
+
     def export(self, out: Path) -> None:
         """Writes the current weights as a Hugging Face folder. All ranks call it."""
         self.learner.export(out, merge=True)

@@ -32,7 +32,7 @@ class ExportCallback(Callback):
         self._export_if_due()
 
     def post_train(self) -> None:
-        if self.at_end and self.step and self._module.control.broadcast(self._module.supervisor.ending.is_success):
+        if self.at_end and self.step and self._module.is_finished():
             self._export()
 
     def _export_if_due(self) -> None:

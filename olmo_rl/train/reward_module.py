@@ -93,11 +93,7 @@ class RewardTrainModule(LearnerTrainModule):
         result = self.update()
         if result.skipped:
             self.metrics = {}
-        self.metrics |= {
-            metric_names.GRAD_NORM: 0.0 if result.skipped else result.grad_norm,
-            metric_names.SKIPPED_UPDATES: int(result.skipped),
-            metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
-        }
+        self.metrics |= self.update_metrics(result)
         self.metrics |= take_gpu_metrics(self.learner.ranks, time.perf_counter() - self._started)
         self.record_metrics(self.metrics)
 
@@ -131,9 +127,9 @@ class RewardTrainModule(LearnerTrainModule):
         self.learner.export(out, merge=True, chat_template=template)
 
     def save_state_dict_direct(self, folder: Path, **options: Any) -> None:
-        super().save_state_dict_direct(folder, **options)
         if self._dataset is not None and self.control.rank == 0:
             write_atomically(Path(folder).parent / TEMPLATE_FILE, self._dataset.chat_template.encode())
+        super().save_state_dict_direct(folder, **options)  # It checksums what the checkpoint holds by then.
 
 
 @dataclass

@@ -86,11 +86,7 @@ class SftTrainModule(LearnerTrainModule):
 
     def optim_step(self) -> None:
         result = self.update()
-        metrics = {
-            metric_names.GRAD_NORM: 0.0 if result.skipped else result.grad_norm,
-            metric_names.SKIPPED_UPDATES: int(result.skipped),
-            metric_names.LEARNING_RATE: float(self.learner.optim.param_groups[0]["lr"]),
-        }
+        metrics = self.update_metrics(result)
         if not result.skipped:
             metrics[metric_names.TRAIN_FIGURE.format(FIGURE="loss")] = self._loss
         self.record_metrics(metrics | take_gpu_metrics(self.learner.ranks, time.perf_counter() - self._started))

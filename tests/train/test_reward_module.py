@@ -95,6 +95,7 @@ def test_it_learns_and_exports_the_same_scores(recipe, tmp_path, lora):
     assert [row["step"] for row in rows if "eval/accuracy" in row] == [4, 8, 9]
     assert rows[-1]["eval/accuracy"] == 1 and rows[-1]["eval/longer_wins_accuracy"] == 0.5
     assert rows[-1]["train/loss"] < rows[0]["train/loss"] / 2
+    assert "chat_template.jinja" in (tmp_path / "run" / "step9" / "checksums.json").read_text()
 
     export_run(tmp_path / "run", tmp_path / "merged", merge=True)
     load = AutoModelForSequenceClassification.from_pretrained

@@ -1,1 +1,1 @@
-"""Where a Trainer's batches of groups come from: sampled as it trains, or replayed from a run folder."""
+"""Where a Trainer's batches come from: sampled as it trains, replayed from a run folder, or a list in memory."""
