@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from olmo_rl.cli.recipe_arguments import add_recipe_arguments, changed_settings, resolve_config
+from olmo_rl.cli.recipe_arguments import add_recipe_arguments, changed_settings, recipe_file, resolve_config
 from olmo_rl.errors import UsageError, require_extra
 from olmo_rl.recipes.catalog import RECIPES, load_recipe
 
@@ -45,18 +45,18 @@ def run(args: argparse.Namespace) -> None:
     from olmo_rl.launch.submit import submit
     from olmo_rl.run.idle_settings import warn_of_idle_settings
 
-    recipe_file = Path(args.recipe) if Path(args.recipe).suffix and Path(args.recipe).is_file() else None
+    file = recipe_file(args)
     if args.eval_data is not None:
-        job = Job(config, recipe_file, "eval")
+        job = Job(config, file, "eval")
     else:
-        job = Job(config, recipe_file, "doctor" if args.doctor else "train")
+        job = Job(config, file, "doctor" if args.doctor else "train")
 
     if args.dry_run:
         _say(*_config_lines(recipe, config))
     warn_of_idle_settings(config, recipe if args.recipe.lower() in RECIPES else None)
     _say(*_job_lines(job))
     if job.task != "eval" and job.layout.gpus:
-        _say(*_rehearsal_lines(job, recipe_file))
+        _say(*_rehearsal_lines(job, file))
     if args.dry_run:
         _say(*_dry_run_lines(job))
         print(json.dumps(job.spec().to_json(), indent=2))
@@ -134,11 +134,11 @@ def _job_lines(job: "Job") -> Iterator[str]:
         yield f"Your files that go with it: {', '.join(Path(file).name for file in job.bundle.files)}"
 
 
-def _rehearsal_lines(job: "Job", recipe_file: Path | None) -> Iterator[str]:
+def _rehearsal_lines(job: "Job", file: Path | None) -> Iterator[str]:
     """A failure only warns: the allowances for what a rehearsal cannot measure may be too careful."""
     from olmo_rl.rehearsal.report import rehearse
 
-    rehearsal = rehearse(job.config, recipe_file, quick=True)
+    rehearsal = rehearse(job.config, file, quick=True)
     for check in rehearsal.checks:
         if check not in job.checks:
             yield f"{'' if check.status == 'passed' else 'warning: '}{check.name}, {check.status}: {check.detail}"

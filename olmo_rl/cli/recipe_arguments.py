@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from olmo_rl.errors import UsageError, suggest
@@ -37,6 +38,12 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("settings", "Any key of the config can be set as --dotted.key=value.")
     for flag, (key, options) in SHORT_FLAGS.items():
         flags.add_argument(flag, dest=key, help=f"sets {key}", **options)
+
+
+def recipe_file(args: argparse.Namespace) -> Path | None:
+    """None for a built-in recipe."""
+    path = Path(args.recipe)
+    return path if path.suffix and path.is_file() else None
 
 
 def changed_settings(args: argparse.Namespace) -> list[tuple[str, Any]]:

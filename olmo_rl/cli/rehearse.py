@@ -3,9 +3,8 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 
-from olmo_rl.cli.recipe_arguments import add_recipe_arguments, resolve_config
+from olmo_rl.cli.recipe_arguments import add_recipe_arguments, recipe_file, resolve_config
 from olmo_rl.errors import UsageError
 
 EXAMPLE = "olmo-rl rehearse olmo3-7b-math --train_module.pack_tokens=16384"
@@ -20,8 +19,7 @@ def run(args: argparse.Namespace) -> int:
     config = resolve_config(args, validate=False)
     from olmo_rl.rehearsal.report import rehearse
 
-    recipe = Path(args.recipe)
-    rehearsal = rehearse(config, recipe if recipe.suffix and recipe.is_file() else None)
+    rehearsal = rehearse(config, recipe_file(args))
     for check in rehearsal.checks:
         if check.name == "settings" and check.status == "failed":
             raise UsageError(check.detail)

@@ -22,7 +22,8 @@ replicas.JOIN_SECONDS = float(os.environ.get("JOIN_SECONDS", 100))
 rank, count = int(os.environ["BEAKER_REPLICA_RANK"]), int(os.environ.get("EXPECTED", 2))
 judge = manifest.Judge(1, json.loads(os.environ["JUDGE"]), "KEY") if "JUDGE" in os.environ else None
 job = manifest.Manifest("train", json.loads(sys.argv[1]), gpus=int(os.environ.get("GPUS", 0)), judge=judge)
-sys.exit(supervisor.Supervisor(replicas.Replicas(rank, count, "127.0.0.1"), job, ["learner.py"], pathlib.Path()).run())
+peers = replicas.Replicas(rank, count, "127.0.0.1")
+sys.exit(supervisor.NodeSupervisor(peers, job, ["learner.py"], pathlib.Path()).run())
 """
 MEETING = ".replicas-job.json"
 LEARNER = """

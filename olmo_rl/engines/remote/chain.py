@@ -53,14 +53,14 @@ class Chain:
         if engines != self._linked:
             await self._link(engines)
         calls = [engine.call("relay_parcel", parcel.entries, len(parcel.buffer)) for engine in engines]
-        await _all_or_none(self._station.pass_on(parcel.buffer), *calls)
+        await _gather_or_cancel(self._station.pass_on(parcel.buffer), *calls)
 
     async def _link(self, engines: list[RemoteEngine]) -> None:
         self.unlink()
-        outlets = await _all_or_none(*(engine.call("open_relay", engine is not engines[-1]) for engine in engines))
+        outlets = await _gather_or_cancel(*(engine.call("open_relay", engine is not engines[-1]) for engine in engines))
         upstreams = [self._station.open_outlet(), *outlets[:-1]]
         calls = [engine.call("link_relay", upstream) for engine, upstream in zip(engines, upstreams, strict=True)]
-        await _all_or_none(self._station.link(None), *calls)
+        await _gather_or_cancel(self._station.link(None), *calls)
         self._linked = engines
 
 
@@ -91,7 +91,7 @@ def _in_chain_order(engines: Sequence[RemoteEngine]) -> list[RemoteEngine]:
     return sorted((engine for engine in engines if not engine.failure), key=lambda engine: engine.machine)
 
 
-async def _all_or_none(*calls: Awaitable[Any]) -> list[Any]:
+async def _gather_or_cancel(*calls: Awaitable[Any]) -> list[Any]:
     """Their results. The first failure cancels the rest, which would wait for the one that failed."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:

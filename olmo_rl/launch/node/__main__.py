@@ -9,7 +9,7 @@ from pathlib import Path
 from olmo_rl.launch.node.manifest import RECIPE_FILE, Manifest, job_folder
 from olmo_rl.launch.node.progress import Progress
 from olmo_rl.launch.node.replicas import Replicas
-from olmo_rl.launch.node.supervisor import Supervisor
+from olmo_rl.launch.node.supervisor import NodeSupervisor
 
 _ENDINGS = {0: "finished", 1: "failed"}
 
@@ -58,7 +58,7 @@ def main(save_folder: str) -> int:
     else:
         program = ["-m", "olmo_rl", manifest.task, RECIPE_FILE, *flags]
     progress = Progress(manifest, watched) if rank == 0 and manifest.task == "train" else None
-    status = Supervisor(Replicas(rank, count, leader), manifest, program, shared).run()
+    status = NodeSupervisor(Replicas(rank, count, leader), manifest, program, shared).run()
     if progress is not None:
         progress.close(_ENDINGS.get(status, "interrupted"))
     return status

@@ -21,7 +21,7 @@ from olmo_rl.launch.node.judge import JudgeServer
 from olmo_rl.launch.node.manifest import Manifest
 from olmo_rl.launch.node.replicas import Replicas
 from olmo_rl.launch.node.variables import learner_variables, network_variables, node_gpus
-from olmo_rl.launch.node.workers import Workers
+from olmo_rl.launch.node.workers import NodeWorkers
 from olmo_rl.processes.child import Child
 from olmo_rl.store.files import read_json
 
@@ -33,7 +33,7 @@ GPU_TEST_SECONDS = 300.0
 """Nearly all of it is the first import of torch from Weka."""
 
 
-class Supervisor:
+class NodeSupervisor:
     """`program` is what Python is given: on each learner, or once for an evaluation. `folder` is shared."""
 
     def __init__(self, replicas: Replicas, manifest: Manifest, program: list[str], folder: Path) -> None:
@@ -46,7 +46,7 @@ class Supervisor:
         self._cleanup = contextlib.ExitStack()
         self._ray: RayNode | None = None
         self._judge: JudgeServer | None = None
-        self._workers: Workers | None = None
+        self._workers: NodeWorkers | None = None
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -160,9 +160,9 @@ class Supervisor:
                 return
             variables |= {"OLMO_RL_JUDGE_URL": read_json(url_file)["url"], self._manifest.judge.key_variable: key}
         if self._manifest.task == "eval":
-            self._workers = Workers([sys.executable, *self._program], variables, ranks=0)
+            self._workers = NodeWorkers([sys.executable, *self._program], variables, ranks=0)
         else:
-            self._workers = Workers([*self._torchrun(), *self._program], variables, ranks=self._learners)
+            self._workers = NodeWorkers([*self._torchrun(), *self._program], variables, ranks=self._learners)
 
     def _torchrun(self) -> list[str]:
         replicas = self._replicas

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import psutil
 
 
-class Workers:
+class NodeWorkers:
     """Starts `command`. `ranks` is how many processes it will start as torchrun, or 0 if it is no torchrun."""
 
     def __init__(self, command: list[str], variables: Mapping[str, str], ranks: int) -> None:
