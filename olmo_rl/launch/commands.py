@@ -61,10 +61,10 @@ def evaluation_plan(config: RunConfig) -> dict[str, Any]:
     sets = {}
     for name, entry in settings.sets.items():
         source = as_source(entry)
-        if source.fraction is not None:
+        if source.fraction not in (None, 1):
             raise UsageError(f"An evaluation job takes a count of problems. Replace eval.sets.{name}.fraction.")
         arguments = [f"--data={source.path}", *shared]
-        for option in ("split", "subset", "count", "prompt_column", "answer_column"):
+        for option in ("split", "subset", "count", "prompt_column", "answer_column", "encoding"):
             if (value := getattr(source, option)) is not None:
                 arguments.append(f"--{option.replace('_', '-')}={value}")
         verifiers = source.verifier or settings.verifier or []

@@ -378,3 +378,11 @@ def test_an_evaluation_takes_one_node_and_the_recipes_sampling(launch, beaker):
     plan = json.loads(archive_of(beaker)["evaluations.json"])
     assert {"--data=allenai/aime_2025_openinstruct", "--samples=32", "--max-tokens=12288"} < {*plan["sets"]["aime2025"]}
     assert list(plan["sets"]) == ["aime2025", "math500"] and "--engine.kind=vllm" in plan["engine"]
+
+
+def test_an_evaluation_reads_a_set_as_the_run_does(launch, beaker, tmp_path):
+    """`convert` writes a fraction of 1 for a whole set."""
+    file = tmp_path / "sums.csv"
+    file.write_text("question,answer\nŽ + 1?,2\n", encoding="cp1250")
+    launch(QWEN, f"--eval.sets.sums={{path: {file}, fraction: 1.0, encoding: cp1250}}", "--eval")
+    assert "--encoding=cp1250" in json.loads(archive_of(beaker)["evaluations.json"])["sets"]["sums"]
