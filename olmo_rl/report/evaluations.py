@@ -27,6 +27,11 @@ class Evaluation:
         return self.summary.get("mean_reward", self.accuracy)
 
     @property
+    def is_graded(self) -> bool:
+        """The mean reward says something that the accuracy does not."""
+        return not math.isclose(self.mean_reward, self.accuracy)
+
+    @property
     def interval(self) -> tuple[float, float]:
         low, high = self.summary["avg_at_k_interval"]
         return low, high
@@ -36,7 +41,7 @@ class Evaluation:
         reward = f"mean reward {self.mean_reward:.3f}"
         if not self.has_accuracy:
             return reward
-        return accuracy if math.isclose(self.mean_reward, self.accuracy) else f"{accuracy}, {reward}"
+        return f"{accuracy}, {reward}" if self.is_graded else accuracy
 
 
 def read_evaluations(folder: RunFolder) -> dict[str, list[Evaluation]]:

@@ -46,7 +46,7 @@ def write_run(path, steps: int, batch: Callable[[int], Sequence[Group]], **confi
     return folder
 
 
-def write_evaluation(folder: RunFolder, step: int, name: str, accuracy: float) -> None:
+def write_evaluation(folder: RunFolder, step: int, name: str, accuracy: float, **more: float) -> None:
     summary = {
         "format": 1,
         "settings": {},
@@ -54,4 +54,4 @@ def write_evaluation(folder: RunFolder, step: int, name: str, accuracy: float) -
         "avg_at_k_interval": [accuracy - 0.05, accuracy + 0.07],
     }
     folder.evaluation(step, name).mkdir(parents=True)
-    (folder.evaluation(step, name) / "summary.json").write_text(json.dumps(summary))
+    (folder.evaluation(step, name) / "summary.json").write_text(json.dumps(summary | more))

@@ -1,5 +1,6 @@
 """The report's data and its command, with no browser."""
 
+import contextlib
 import json
 import re
 
@@ -11,6 +12,7 @@ from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.report.rollout_sample import BUDGET, _coarse_to_fine, _Cutter, sample_rollouts
 from olmo_rl.report.runs import config_table
+from olmo_rl.store.ending import Ending, Outcome, write_ending
 from tests.report.records import episode, group, write_evaluation, write_run
 
 
@@ -84,6 +86,40 @@ def test_damaged_files_are_reported_and_the_rest_is_shown(tmp_path, capsys):
     assert out == f"{tmp_path / 'report.html'}\n" and err.startswith("warning: Left out the evaluation")
     assert "FAILED" in (tmp_path / "report.html").read_text()
     assert [g["step"] for g in page_data(tmp_path / "report.html")[0]["rollouts"]["groups"]] == [1, 3]
+
+
+def page_text(folder):
+    assert main(["report", str(folder.path)]) == 0
+    return " ".join(re.sub(r"<[^>]*>", "", (folder.path / "report.html").read_text()).split())
+
+
+@pytest.mark.parametrize(
+    ("outcome", "is_locked", "shown"),
+    [
+        (Outcome.RUNNING, True, "run running Step 1"),
+        (Outcome.RUNNING, False, "run stopped Step 1 .*It was killed"),
+        (Outcome.INTERRUPTED, False, "run stopped Step 1 .*The reason"),
+        (Outcome.FAILED, False, "run failed Step 1 .*The reason"),
+    ],
+)
+def test_the_page_says_how_an_unfinished_run_ended(tmp_path, outcome, is_locked, shown):
+    folder = write_run(tmp_path / "run", 1, batches(1, 2, "x"))
+    write_ending(folder.path, Ending(outcome, 1, "The reason."))
+    with contextlib.ExitStack() as stack:
+        if is_locked:
+            stack.callback(folder.lock().release)
+        assert re.search(shown, page_text(folder))
+
+
+def test_the_headline_has_each_sets_intervals_and_a_graded_reward(tmp_path):
+    folder = write_run(tmp_path, 1, batches(1, 2, "x"))
+    for step in (0, 1):
+        write_evaluation(folder, step, "aime", 0.25 + step / 4)
+        write_evaluation(folder, step, "digits", 0.0, mean_reward=0.125 + step / 2)
+    text = page_text(folder)
+    assert "0.250 (0.20 to 0.32) on aime at step 0 0.500 (0.45 to 0.57) on aime at step 1 " in text
+    assert "on digits at step 0, mean reward 0.125" in text and "on digits at step 1, mean reward 0.625" in text
+    assert "Clean 1 step. Groups" in text and "pending if it was still" in text and "A visit is" in text
 
 
 def test_config_rows():
