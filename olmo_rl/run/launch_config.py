@@ -78,7 +78,7 @@ class LaunchConfig(Config):
     min_runtime: str | None = None
     """How long the job runs, such as `1h`, before it may be preempted. With none, it gets only idle GPUs."""
     auto_resume: bool | None = None
-    """Beaker starts the job again after preempting it. By default it does, if it saves on Weka or at a URL."""
+    """Beaker restarts it after preemption. By default, on if it is `preemptible` or saves on Weka or at a URL."""
     timeout: str | None = None
     """Beaker stops the job after this long, such as `48h`."""
     description: str | None = None
