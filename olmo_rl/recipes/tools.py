@@ -5,6 +5,7 @@ from olmo_core.optim import AdamWConfig, LinearWithWarmup
 from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.evals.config import EvalConfig
 from olmo_rl.nn.config import ModelConfig
+from olmo_rl.objectives.policy import PolicyLossConfig
 from olmo_rl.recipes.cluster import qwen3_4b_dapo_math
 from olmo_rl.rewards.config import RewardConfig
 from olmo_rl.run.config import RunConfig, trainer_config
@@ -29,8 +30,12 @@ def tiny_tools() -> RunConfig:
             max_turns=2,
             max_turn_tokens=8,
         ),
-        train_module=PolicyTrainModuleConfig(optim=AdamWConfig(lr=3e-3, weight_decay=0.0)),
-        trainer=trainer_config("tiny-tools", steps=80, save_every=40),
+        train_module=PolicyTrainModuleConfig(
+            optim=AdamWConfig(lr=3e-3, betas=(0.8, 0.95), weight_decay=0.0),
+            # Without the KL term, a model that has learned to look does so in every turn, and never tries a reply.
+            loss=PolicyLossConfig(kl_weight=0.01),
+        ),
+        trainer=trainer_config("tiny-tools", steps=120, save_every=60),
         threads=1,
     )
 

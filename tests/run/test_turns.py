@@ -78,4 +78,4 @@ def test_tiny_tools_learns_what_only_its_tool_can_tell(tmp_path):
     Job(tmp_path / "run", "train", "tiny-tools").succeed(300)
     scores = metric(tmp_path / "run", "scores")
     # Looking earns 0.5. More takes a reply that follows the note.
-    assert sum(scores[:5]) / 5 < 0.1 and sum(scores[-5:]) / 5 > 0.75, scores
+    assert sum(scores[:5]) / 5 < 0.1 and sum(scores[-5:]) / 5 > 1, scores
