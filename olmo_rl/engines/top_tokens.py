@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from olmo_rl.types import Completion
 
@@ -25,9 +26,9 @@ class TopTokenLog:
     """Collects them for one request's samples."""
 
     def __init__(self, samples: int) -> None:
-        self._draws: list[list[tuple[Sequence[int], Sequence[float]]]] = [[] for _ in range(samples)]
+        self._draws: list[list[tuple[ArrayLike, ArrayLike]]] = [[] for _ in range(samples)]
 
-    def note_draw(self, sample: int, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+    def note_draw(self, sample: int, tokens: ArrayLike, logprobs: ArrayLike) -> None:
         self._draws[sample].append((tokens, logprobs))
 
     def attach_to(self, completions: Sequence[Completion]) -> tuple[Completion, ...]:

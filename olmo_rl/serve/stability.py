@@ -56,7 +56,7 @@ async def with_recorded_targets(
 def _widen_all(
     data: Sequence[PlainDatum], messages: Sequence[pb.Datum], folders: Mapping[str, Path]
 ) -> list[PlainDatum]:
-    draws = {}
+    draws: dict[str, np.ndarray] = {}
     for request_id, folder in folders.items():
         if (folder / _FILE).is_file():
             draws |= {f"{request_id}#{name}": array for name, array in load_file(folder / _FILE).items()}
