@@ -34,7 +34,8 @@ class SourceConfig(Config):
     count: int | None = None
     """How many rows to take, in place of `fraction`."""
     split: str | None = None
-    """Of a hub dataset, a folder, or rows with a `split` column. By default "train", or "test" for evaluation."""
+    """Of a hub dataset or a folder: by default "train", or "test" for evaluation. Of a single file, by its `split`
+    column: by default the file is read whole, with a warning if its splits are mixed."""
     subset: str | None = None
     """The name of a hub dataset's configuration, such as "main"."""
     prompt_column: str | None = None

@@ -19,14 +19,14 @@ from olmo_rl.data.in_memory import as_paths
 from olmo_rl.data.prompts import PROMPT_COLUMNS, find_prompt
 from olmo_rl.data.records import Record
 from olmo_rl.data.sources import Source, check_source
-from olmo_rl.data.templates import load_template
+from olmo_rl.data.templates import NamesNoFile, load_template
 from olmo_rl.errors import UsageError
 from olmo_rl.store.path_fields import PathKind, holds
 
 log = logging.getLogger(__name__)
 
 _PROMPT_COLUMNS = tuple(column for column in PROMPT_COLUMNS if column != "messages")  # that one repeats `chosen`
-_NAMED_TEMPLATES = dict.fromkeys(("auto", "tokenizer", "plain"), "")
+_NAMED_TEMPLATES = {**TEMPLATES, **dict.fromkeys(("auto", "tokenizer", "plain"), "")}
 _PLAIN = (
     "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
     "{% if not messages[-1].content.endswith(eos_token) %}{{ eos_token }}{% endif %}"
@@ -72,11 +72,9 @@ class PreferenceDatasetConfig(Config):
     """A pair is skipped and counted if either side, with its prompt, is longer."""
     held_out: float = 0.1
     """The share of the prompts whose pairs are kept out of training, to measure accuracy on."""
-    chat_template: str = field(
-        default="auto", metadata=holds(PathKind.FILE, builtin=("auto", "tokenizer", "plain", *TEMPLATES))
-    )
-    """A Jinja file, "tokenizer" for its own, or "plain" for prompt, reply and EOS with nothing between. "auto" is
-    plain if all rows are plain text under TRL's column names."""
+    chat_template: str = field(default="auto", metadata=holds(PathKind.FILE, builtin=NamesNoFile(_NAMED_TEMPLATES)))
+    """A built-in one, a Jinja file, Jinja source, "tokenizer" for its own, or "plain" for prompt, reply and EOS with
+    nothing between. "auto" is plain if all rows are plain text under TRL's column names."""
     seed: int = 0
     """Decides which prompts are held out."""
     encoding: str | None = None

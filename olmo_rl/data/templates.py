@@ -25,5 +25,8 @@ def load_template(name: str | None, built_in: Mapping[str, str] = TEMPLATES) -> 
 class NamesNoFile(Container[str]):
     """The values of a `chat_template` field that are no path, so that a job does not look for their file."""
 
+    def __init__(self, built_in: Container[str] = TEMPLATES) -> None:
+        self._built_in = built_in
+
     def __contains__(self, text: object) -> bool:
-        return text in TEMPLATES or is_template_source(str(text))
+        return text in self._built_in or is_template_source(str(text))

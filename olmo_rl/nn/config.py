@@ -103,6 +103,8 @@ class ModelConfig(Config):
             hf_config.tie_word_embeddings = False
         if self.float32_head:
             hf_config.head_dtype = "float32"  # vLLM's own field, which the embedded engine reads too.
+        elif hasattr(hf_config, "head_dtype"):
+            del hf_config.head_dtype  # An earlier run's export has it, but the learner follows only this run's setting.
         if self.routing_replay:
             hf_config.return_routes = True
         return hf_config

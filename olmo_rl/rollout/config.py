@@ -142,6 +142,7 @@ class RolloutConfig(EnvSettings, Config):
 
     def turn_fingerprint(self) -> str:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(EnvSettings)}
+        del values["tool_workers"]  # It changes no episode.
         return settings_fingerprint(EnvSettings(**values))
 
     def fixed_settings(self, dataset: PromptDataset) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from olmo_rl.cli.eval_plans import _with_runs_verifier
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import model_folder, stop_tokens
 from tests.engines import vllm_on_cpu
+from tests.envs.mine import TwoTurns
 
 GREEDY = ["--temperature", "0", "--engine.precision=float32"]
 
@@ -167,3 +168,20 @@ def test_a_guess_in_thinking_that_the_prompt_opened_is_no_answer_here_or_in_scor
     assert json.loads(capsys.readouterr().out)["no_answer_rate"] == 1
     assert main(["score", "a/samples.jsonl"]) == 0
     assert "0 of 4 correct" in capsys.readouterr().err
+
+
+def test_a_run_is_evaluated_in_its_environment_and_goes_on_between_turns(data, monkeypatch):
+    flags = ["--max-tokens=80", "--data_loader.max_turn_tokens=6", "--data_loader.env=tests.envs.mine:TwoTurns"]
+    flags += ["--data_loader.prompts_per_step=1", "--data_loader.samples_per_prompt=4", "--no-active-sampling"]
+    assert main(["train", "tiny", "--steps=1", "--save-folder=run", *flags]) == 0
+    command = ["eval", "run", *data, *GREEDY]
+    assert main([*command, "--out=whole"]) == 0
+    assert json.loads(Path("whole/summary.json").read_text())["mean_turns"] == 2
+
+    monkeypatch.setattr(TwoTurns, "steps_in_this_process", 0)
+    monkeypatch.setenv("SIGNAL_AT_STEP", "3")
+    with pytest.raises(SystemExit, match="143"):
+        main([*command, "--out=parts"])
+    assert Path("parts/unfinished.json").exists() and not Path("parts/summary.json").exists()
+    assert main([*command, "--out=parts"]) == 0
+    assert samples("parts") == samples("whole") and len(samples("whole")) == 4

@@ -3,8 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from olmo_rl.chat.templates import TEMPLATES
 from olmo_rl.data.preferences import PreferenceDatasetConfig
 from olmo_rl.errors import UsageError
+from olmo_rl.store.path_fields import map_paths
 
 USER = [{"role": "user", "content": "The sky is"}]
 BLUE, GREEN = ([{"role": "assistant", "content": colour}] for colour in (" blue.", " green. "))
@@ -80,3 +82,10 @@ def test_real_files_load_whole(shared, tokenizer, name, count):
     dataset = PreferenceDatasetConfig([str(shared / "data/preferences" / name)], max_tokens=10**6).build(tokenizer)
     assert len(dataset.train) + len(dataset.held_out) == count and dataset.chat_template == tokenizer.chat_template
     assert all(tokenizer.decode(list(pair.chosen)).count("<|im_start|>user") == 1 for pair in dataset.held_out)
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES, "{% for m in messages %}{{ m.content }}{% endfor %}"])
+def test_a_built_in_template_or_jinja_source_renders_pairs_and_is_no_file(build, tokenizer, template):
+    [pair] = build([{"prompt": USER, "chosen": BLUE, "rejected": GREEN}], chat_template=template).train
+    assert "blue." in tokenizer.decode(list(pair.chosen)) and "green." in tokenizer.decode(list(pair.rejected))
+    assert map_paths(PreferenceDatasetConfig(chat_template=template), lambda *_: "moved").chat_template == template

@@ -63,6 +63,14 @@ def test_a_short_name_gives_the_ids_of_a_local_copy(hub, shared, name, copy):
     assert [row.id for row in read_rows(name, evaluation=True)] == [row.id for row in read_rows(str(file))]
 
 
+def test_a_short_name_reads_its_repository(hub, tmp_path):
+    file = tmp_path / "copy.jsonl"
+    file.write_text('{"problem": "What is 2 + 3?", "answer": 5}')
+    hub[BENCHMARKS["aime2025"].repository, None] = {"train": file}
+    [named], [copied] = read_rows("aime2025", evaluation=True), read_rows(str(file))
+    assert (named.id, named.ground_truth) == (copied.id, "5")
+
+
 def test_a_function_can_make_the_rows(tmp_path):
     (tmp_path / "task.py").write_text("def rows():\n    yield {'question': 'q', 'answer': 5}\ndef bad(): return [3]")
     assert answers(f"{tmp_path}/task.py:rows") == ["5"]

@@ -181,3 +181,10 @@ def test_the_float32_head_reaches_the_folder_that_vllm_reads(monkeypatch, tmp_pa
         hf_config = pickle.loads(pickle.dumps(ModelConfig("tiny", float32_head=wanted).engine_config()))
         folder = host._model_folder(SimpleNamespace(hf_config=hf_config, tokenizer_files={}))
         assert (getattr(AutoConfig.from_pretrained(folder), "head_dtype", None) == "float32") is wanted
+
+
+def test_the_engines_of_a_run_from_a_float32_heads_export_follow_that_run(tmp_path):
+    ModelConfig("tiny", float32_head=True).engine_config().save_pretrained(tmp_path)
+    assert "head_dtype" in (tmp_path / "config.json").read_text()
+    assert "head_dtype" not in ModelConfig(str(tmp_path)).engine_config().to_dict()
+    assert ModelConfig(str(tmp_path), float32_head=True).engine_config().head_dtype == "float32"

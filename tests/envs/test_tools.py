@@ -13,7 +13,10 @@ from olmo_rl import RunError, load_tokenizer
 from olmo_rl.envs.session import NO_MORE_CALLS
 from olmo_rl.envs.tools import pool
 from olmo_rl.envs.tools.signature import ToolSignature
-from olmo_rl.types import NO_VERDICT, Completion, Prompt
+from olmo_rl.rollout.config import RolloutConfig
+from olmo_rl.store.rollouts import StepRollouts
+from olmo_rl.train.batch_metrics import batch_metrics
+from olmo_rl.types import NO_VERDICT, Completion, Group, Prompt
 from tests.envs import my_tools
 from tests.jobs import wait_until
 from tests.ranks import free_port
@@ -160,3 +163,29 @@ def test_an_mcp_server_at_a_url():
     finally:
         server.kill()
         server.wait()
+
+
+def test_the_metrics_count_calls_errors_and_seconds():
+    scripts = [call("add", a=2) + call("act", what="raise"), call("add", a=3), "no"], [call("divide"), "no"], ["no"]
+    rollout = roll_out(*scripts, tools=[ADD, ACT])
+
+    def metrics(episodes):
+        groups = (Group(0, 0, rollout.prompt, tuple(episodes)),)
+        return batch_metrics(StepRollouts(1, groups, (), (), 1, (), 1.0, 1))
+
+    found = metrics(rollout.result)
+    assert (found["episode/turns"], found["tools/calls"], found["tools/error_rate"]) == (6 / 3, 4 / 3, 2 / 4)
+    assert found["tools/seconds"] > 0
+
+    seconds = iter([0.5, 1.0, 4.0, 2.0])
+    for episode in rollout.result:
+        for message in episode.transcript:
+            if message["role"] == "tool":
+                message["seconds"] = next(seconds)
+    assert metrics(rollout.result)["tools/seconds"] == 7.5 / 3
+
+
+def test_the_number_of_workers_is_no_setting_of_an_evaluation():
+    usual = RolloutConfig(tools=[ADD]).turn_fingerprint()
+    assert RolloutConfig(tools=[ADD], tool_workers=3).turn_fingerprint() == usual
+    assert RolloutConfig(tools=[ADD], max_turns=3).turn_fingerprint() != usual

@@ -130,3 +130,18 @@ def test_log_probs_gradients_and_visits_equal_those_of_one_process(ranks, cases,
         "bfloat16": make_learner("tiny-olmo3", precision="bfloat16", deterministic=True).forward(make_data()),
     }
     run_ranks(check_layouts, ranks, model, expected, cases)
+
+
+def check_experts(expected):
+    flash_on_cpu.install()
+    logprobs, gradients, visits = results("tiny-moe", CP)
+    assert_close(logprobs, expected[0])
+    assert_close(gradients, expected[1], 3e-5)
+    assert visits == expected[2]
+
+
+@pytest.mark.full
+def test_a_mixture_of_experts_equals_one_process():
+    expected = results("tiny-moe", {})
+    assert any("experts" in name and gradient.any() for name, gradient in expected[1].items())
+    run_ranks(check_experts, 2, expected)

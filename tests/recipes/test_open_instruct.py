@@ -206,6 +206,11 @@ def test_the_qwen_script_becomes_the_recipe(convert, tmp_path):
             "--env HOSTED_VLLM_API_BASE= --llm_judge_model hosted_vllm/Qwen/Qwen3-32B",
             {"data_loader.rewards.judge.url": None, "launch.judge.gpus": 2, "launch.env": {}},
         ),
+        ("--llm_judge_model hosted_vllm/a/b-32B --num_learners_per_node 8", {"launch.judge.gpus": 8}),
+        (
+            "--llm_judge_model hosted_vllm/a/b-32B --vllm_num_engines 2 --vllm_tensor_parallel_size 4",
+            {"launch.judge.gpus": 8},
+        ),
         (
             "uv run --no-sync python mason.py --cluster ai2/augusta ai2/ceres --task_name 'my job' --timeout 2h "
             "--min_runtime 30m --hostname h1 --shared_memory 20gb --non_resumable --description 'A: b' "
@@ -391,8 +396,22 @@ def test_refusals(convert, flags, message):
     assert message in convert(flags, status=2)
 
 
-def test_a_converted_config_trains(convert, shared, tmp_path):
-    rows = shared / "data/layouts/open_instruct_rlvr.jsonl"
+def test_a_converted_script_passes_the_checks_of_a_launch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = decode(Translation(shlex.split(QWEN)).data, RunConfig)
+    assert [check.name for check in offline_checks(config) if check.status == "failed"] == []
+
+
+@pytest.mark.parametrize("is_real", [False, True], ids=["made up", "real"])
+def test_a_converted_config_trains(convert, request, tmp_path, is_real):
+    if is_real:
+        rows = request.getfixturevalue("shared") / "data/layouts/open_instruct_rlvr.jsonl"
+    else:
+        rows = tmp_path / "rows.jsonl"
+        with rows.open("w") as file:
+            for n in range(8):
+                messages = [{"role": "user", "content": f"What is {n} + 1?"}]
+                print(json.dumps({"messages": messages, "ground_truth": str(n + 1), "dataset": "math"}), file=file)
     convert(
         f"--model_name_or_path tiny --dataset_mixer_list {rows} 8 --dataset_mixer_eval_list {rows} 2 --async_steps 1 "
         "--max_prompt_token_length 8192 --response_length 4 --num_unique_prompts_rollout 1 --total_episodes 8 "

@@ -1,7 +1,10 @@
 """The report in a real browser."""
 
+import base64
 import json
 import logging
+import re
+import zlib
 from dataclasses import replace
 
 import pytest
@@ -10,9 +13,11 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
+from olmo_rl import load_recipe, start_run
 from olmo_rl.cli.main import main
 from olmo_rl.nn.hub import load_tokenizer
 from olmo_rl.run.logs import logging_to
+from olmo_rl.run.overrides import override
 from olmo_rl.store.ending import Ending, Outcome, write_ending
 from olmo_rl.store.rollouts import StepRollouts, write_groups
 from olmo_rl.store.run_record import RunRecord, Stage, write_run_record
@@ -167,6 +172,15 @@ def test_print_has_whole_charts_the_audit_and_the_time_bar(page):
     finally:
         page.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})
 
+    page.refresh()
+    pdf = base64.b64decode(page.print_page())
+    assert pdf.startswith(b"%PDF-") and pdf.rstrip().endswith(b"%%EOF") and b"/Font" in pdf
+    assert 1 <= len(re.findall(rb"/Type /Page\b", pdf)) <= 10
+    drawing = b"".join(map(zlib.decompress, re.findall(rb"(?s)/FlateDecode[^>]*>> stream\n(.*?)\nendstream", pdf)))
+    # Chromium prints a canvas as paths. These are stroked, and in the first run's blue.
+    pens = re.split(rb"(?=\n[\d.]+ [\d.]+ [\d.]+ RG)", drawing)
+    assert sum(pen.startswith(b"\n.1451 .3882 .9216 RG") and b" l\nS\n" in pen for pen in pens) >= 4
+
 
 @pytest.fixture(scope="module")
 def eventful(tmp_path_factory):
@@ -298,5 +312,26 @@ def test_a_run_in_progress_with_metrics_only(browser, tmp_path, metrics, charts)
     assert main(["report", str(tmp_path)]) == 0
     browser.get((tmp_path / "report.html").as_uri())
     assert list(legends(browser)) == charts
+    assert texts(browser, "#sampling") == ["This run has no rollouts."]
+    assert browser.get_log("browser") == []
+
+
+def test_a_reward_model_runs_page(browser, tmp_path):
+    rows = [{"prompt": f"Q{n}? ", "chosen": "please", "rejected": "hurry!"} for n in range(8)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {
+        "model.name": "tiny",
+        "dataset.sources": [str(tmp_path / "pairs.jsonl")],
+        "dataset.held_out": 0.25,
+        "data_loader.pairs_per_step": 3,
+        "trainer.save_folder": str(tmp_path / "run"),
+    }
+    start_run(override(load_recipe("reward-model"), settings))
+    assert main(["report", str(tmp_path / "run")]) == 0
+    browser.get((tmp_path / "run/report.html").as_uri())
+    shown = legends(browser)
+    for topic in ("loss", "accuracy"):
+        assert any(topic in title.lower() and "at step 2" in legend for title, legend in shown.items()), shown
+    assert texts(browser, ".outcome") == ["finished"] and "FAILED" not in "".join(texts(browser, ".audit"))
     assert texts(browser, "#sampling") == ["This run has no rollouts."]
     assert browser.get_log("browser") == []

@@ -142,17 +142,24 @@ def test_no_token_is_lost_and_partial_rollouts_go_on(tmp_path, flags, request_id
                 assert getattr(new.completion, field)[: len(start)] == start
 
 
+def longest_completion(folder):
+    return max(len(e.completion.tokens) for group in stored_groups(folder).values() for e in group.episodes)
+
+
 def twelve_prompts():
     return [{"prompt": f"Digits {n}!", "answer": 8} for n in range(12)]
 
 
-def test_an_epoch_trains_each_prompt_once_across_a_resume(tmp_path):
+def test_an_epoch_trains_each_prompt_once_across_a_resume_that_raises_max_tokens(tmp_path):
     folder = RunFolder(tmp_path / "run")
     flags = ["--data=tests.run.test_resume:twelve_prompts", "--data_loader.prompts_per_step=2", "--no-active-sampling"]
     flags += ["--steps=6", "--save-every=3", "--max-staleness=2"]
     assert train_tiny(folder.path, *flags, mishap("SIGKILL", "post_step", 4)).wait() == [-9]
     assert len(stored_groups(folder)) > 8
-    train_tiny(folder.path, *flags).succeed()
+    assert longest_completion(folder) == 8
+    train_tiny(folder.path, *flags, "--max-tokens=16").succeed()
+    assert longest_completion(folder) == 16
+    assert_whole(folder.path, 6)
     groups = stored_groups(folder).values()
     assert len(groups) == len({group.prompt.id for group in groups}) == 12
 

@@ -162,3 +162,10 @@ def test_it_trains_on_the_real_files_on_two_ranks(recipe, shared, file, tmp_path
     config = recipe("run", **changes, **{"trainer.max_duration.unit": "steps"})
     assert run_ranks(fit_and_report, 2, config) == [(3, True)] * 2
     assert 0 < read_metrics(tmp_path / "run" / "metrics.jsonl")[-1]["eval/loss"] < 2
+
+
+@pytest.mark.full
+def test_a_whole_run_on_two_ranks(recipe, tmp_path):
+    config = recipe("run", **{"trainer.max_duration.unit": "steps"})
+    assert run_ranks(fit_and_report, 2, config) == [(3, True)] * 2
+    assert 0 < read_metrics(tmp_path / "run" / "metrics.jsonl")[-1]["eval/loss"] < 2

@@ -85,7 +85,9 @@ def translate_judge(draft: Draft) -> None:
     elif url := variables(draft, "env").get(JUDGE_URL_VARIABLE):
         draft.set(f"{_REWARDS}.judge.url", url, "env")
     else:
-        gpus = _judge_gpus(model, has_own_node=(len(flags["num_learners_per_node"]) + flags["vllm_num_engines"]) > 8)
+        learner_gpus = sum(int(count) for count in flags["num_learners_per_node"] if count.isdecimal())
+        engine_gpus = flags["vllm_num_engines"] * flags["vllm_tensor_parallel_size"]
+        gpus = _judge_gpus(model, has_own_node=learner_gpus + engine_gpus > 8)
         draft.set("launch.judge.gpus", gpus, "llm_judge_model")
         draft.change(
             "llm_judge_model",
