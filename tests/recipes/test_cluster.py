@@ -50,18 +50,25 @@ def test_qwen3_4b_dapo_math_has_open_instructs_values(capsys):
         ("qwen3-4b-dapo-math", "tiny-qwen3", "dapo_math_17k.parquet", 1, None),
         ("olmo3-7b-math", "tiny-olmo3", "dapo_math_17k.parquet", 2, 2),
         ("one-gpu", "tiny-qwen3", "gsm8k_train.jsonl", 1, 1),
+        ("qwen3-4b-dapo-math", "tiny-qwen3", "made_up.jsonl", 1, None),
     ],
 )
-def test_a_recipe_on_two_learners_and_vllm_under_ray(shared, tmp_path, recipe, model, data, engines, kept):
+def test_a_recipe_on_two_learners_and_vllm_under_ray(request, tmp_path, recipe, model, data, engines, kept):
     """A random model solves no problem, so a verifier that it can satisfy is added to the real one."""
     if not all(map(importlib.util.find_spec, ("ray", "vllm"))):
         pytest.skip("needs ray and vllm")
     files = {"aime2025": "aime_2025.jsonl", "brumo2025": "brumo_2025.jsonl", "gsm8k": "gsm8k_test.jsonl"}
-    sets = {name: {"path": str(shared / "data" / files[name]), "split": None, "count": 2} for name in files}
+    if data == "made_up.jsonl":
+        folder, files = tmp_path, dict.fromkeys(files, data)
+        rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(32)]
+        (folder / data).write_text("\n".join(map(json.dumps, rows)))
+    else:
+        folder = request.getfixturevalue("shared") / "data"
+    sets = {name: {"path": str(folder / files[name]), "split": None, "count": 2} for name in files}
     sets = {name: sets[name] for name in load_recipe(recipe).eval.sets}
     (tmp_path / "rewards.py").write_text("def letters(text, truth):\n    return sum(map(str.isalpha, text)) / 16\n")
     overrides = {
-        "dataset.sources": [{"path": str(shared / "data" / data), "count": 32}],
+        "dataset.sources": [{"path": str(folder / data), "count": 32}],
         "dataset.verifier": ["gsm8k" if recipe == "one-gpu" else "math", "letters"],
         "dataset.max_prompt_tokens": 768,
         "data_loader": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_tokens": 16, "retire_pass_rate": None},
