@@ -11,7 +11,7 @@ test: lint site
 	$(BIN)/pytest -n 2 --dist worksteal --durations 10
 
 test-full: lint .venv/.installed-cookbook
-	$(BIN)/pytest -m "not gpu"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu"
 
 test-gpu:
 	PYTHON=$(PYTHON) bash scripts/test_gpu.sh

@@ -6,12 +6,9 @@ crowded    8 rows beside one busy process, against an idle machine
 """
 
 import argparse
-import contextlib
 import json
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import workloads
@@ -38,15 +35,6 @@ def machine_limits(dtype: torch.dtype) -> tuple[float, float]:
     return bandwidth, peak
 
 
-@contextlib.contextmanager
-def one_busy_process() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            yield
-        finally:
-            busy.kill()
-
-
 def measure(model: str, precision: str, repeats: int) -> dict[str, list[float]]:
     learner = LearnerConfig(precision=precision).build(ModelConfig(model))
     sampler, dtype = Sampler(learner), learner.policy.dtype
@@ -60,7 +48,7 @@ def measure(model: str, precision: str, repeats: int) -> dict[str, list[float]]:
     for _ in range(repeats):
         bandwidth, peak = machine_limits(dtype)
         few, many = decode(8), decode(64)
-        with one_busy_process():
+        with workloads.one_busy_process():
             crowded = decode(8)
         rounds.append(
             {

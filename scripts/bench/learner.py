@@ -98,6 +98,15 @@ def time_witness(learner: Learner, data: list[Datum]) -> float:
     return total
 
 
+def product_seconds(learner: Learner, data: list[Datum]) -> float:
+    """What one pass spends in matrix products, by torch's profiler. No fusing of the rest can make it faster."""
+    learner.zero_grads()
+    with torch.profiler.profile() as profile:
+        learner.forward_backward(data, "cross_entropy")
+    products = ("aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_")
+    return sum(event.self_cpu_time_total for event in profile.key_averages() if event.key in products) / 1e6
+
+
 def shared(args: argparse.Namespace) -> object:
     learner = LearnerConfig(precision="float32").build(ModelConfig(args.model))
     data = make_data(1, 256, 8, 96, learner.model.vocab_size)
@@ -108,6 +117,8 @@ def shared(args: argparse.Namespace) -> object:
         return seconds(learner.forward_backward, data, "cross_entropy")
 
     run(share=False)
+    run(share=True)
+    in_products = product_seconds(learner, data)
     rounds = [(*matmul_rates(learner.device), run(True), run(True, False), run(False)) for _ in range(args.repeats)]
     peaks, typical, with_prefix, unwitnessed, without_prefix = zip(*rounds, strict=True)
     flops = useful_flops(learner, data)
@@ -118,6 +129,8 @@ def shared(args: argparse.Namespace) -> object:
         "speedup": summary([plain / ours for plain, ours in zip(without_prefix, with_prefix, strict=True)]),
         "matmul_peak_gflops": max(peaks) / 1e9,
         "share_of_peak": summary([flops / taken / max(peaks) for taken in with_prefix]),
+        "seconds_in_products": in_products,
+        "share_of_peak_if_only_products": flops / in_products / max(peaks),
         "share_of_typical": summary([flops / taken / rate for taken, rate in zip(with_prefix, typical, strict=True)]),
         "witness_share": time_witness(learner, data) / statistics.median(with_prefix),
         "peak_mib": peak_mib(),

@@ -16,6 +16,7 @@ turns       episodes a second with four turns and slow tools, against advancing 
 tools_trl   the whole loop with four turns and a slow tool, against TRL with tools=
 saving      how long a save holds up training when it is written in the background, against at once
 decoding    8 and 64 rows against this machine's limits, and beside a busy process
+crowded     the whole quickstart beside a busy process, against an idle machine
 weights     what one update to 8 engines makes the learner send, with the relay and without
 serve       a step through the Tinker server against direct calls, and four sampling clients against one
 lora_gap    the gap between an engine's and the learner's log-probs under LoRA, with the adapter apart and merged
@@ -49,11 +50,11 @@ ENVIRONMENT = {
 PAIRS = {
     "arithmetic": ("Whole loop, arithmetic, against TRL", 2.5),
     "few-shot": ("Whole loop, few-shot GSM8K, against TRL", 3.5),
-    "target": ("Time to the target accuracy, against TRL", 2.0),
+    "target": ("Time to the target accuracy, against TRL", 4.0),
     "engine": ("Engine, against transformers' generate", 2.5),
 }
 ROWS = [*PAIRS, "learner", "ledger", "batches", "cores", "memory", "rewards", "sandbox", "turns", "saving"]
-ROWS += ["decoding", "weights", "asynchrony", "put_off", "serve", "tools_trl", "lora_gap"]
+ROWS += ["decoding", "crowded", "weights", "asynchrony", "put_off", "serve", "tools_trl", "lora_gap"]
 
 
 def measure(script: str, *arguments: object) -> Result:
@@ -159,13 +160,18 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
         peak = f"{found['matmul_peak_gflops']:.0f} GFLOP/s"
         return result, [
             line("Learner, against no shared prefix", found["speedup"], 2.0, ours, plain),
-            line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.6, "", peak, form="{:.0%}"),
+            line("Learner FLOPs, against the matmul peak", found["share_of_peak"], 0.75, "", peak, form="{:.0%}"),
         ]
     if row in ("batches", "sandbox", "turns", "tools_trl", "saving", "put_off", "lora_gap"):
         return measure(f"{row}.py"), []
     if row == "decoding":
         result = measure("decoding.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
         return result, decoding_lines(result)
+    if row == "crowded":
+        result = measure("crowded.py", "--model", args.model)
+        work, crowded, idle = "The quickstart beside a busy process", result["crowded"], result["idle"]
+        seconds = (f"{crowded['seconds']:.0f} s", f"{idle['seconds']:.0f} s")
+        return result, [line(work, spread([result["share"]]), 0.45, *seconds, form="{:.0%}")]
     if row == "serve":
         result = measure("serve.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
         return result, [

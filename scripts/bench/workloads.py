@@ -1,8 +1,12 @@
 """The tasks and the arguments of the whole-loop benchmarks, which both sides use. Verifier workers import this file."""
 
 import argparse
+import contextlib
 import re
+import subprocess
+import sys
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +49,15 @@ def driver_parser(description: str | None) -> argparse.ArgumentParser:
 
 def total_steps(args: argparse.Namespace) -> int:
     return (args.steps or TASKS[args.task].steps) + (args.task != "target")
+
+
+@contextlib.contextmanager
+def one_busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            yield
+        finally:
+            busy.kill()
 
 
 def arithmetic(held_out: bool = False) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import math
 import platform
 import random
 import shutil
+import subprocess
 import sys
 import threading
 
@@ -403,3 +404,14 @@ async def test_what_cannot_run_is_refused_by_name(policy):
         with pytest.raises(UsageError, match="already running"):
             await engine.generate(request)
         task.cancel()
+
+
+@pytest.mark.full
+def test_flushing_denormals_leaves_the_limits_of_numpy_alone():
+    program = """
+import numpy, olmo_rl
+learner = olmo_rl.LearnerConfig().build(olmo_rl.ModelConfig("tiny"))
+olmo_rl.Sampler(learner).sample([[1, 2]], max_tokens=2)
+assert numpy.finfo("float32").smallest_subnormal > 0
+"""
+    subprocess.run([sys.executable, "-W", "error:The value of the smallest subnormal", "-c", program], check=True)

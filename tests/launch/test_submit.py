@@ -145,7 +145,7 @@ def test_the_users_files_go_with_the_job(launch, beaker, tmp_path):
             "ai2/jupiter takes CUDA 12 and ai2/holmes takes CUDA 13",
         ),
         ([QWEN, "--launch.min_runtime=60"], "with its unit"),
-        ([QWEN, "--save-folder=s3://bucket/run"], "cannot be a URL"),
+        ([QWEN, "--save-folder=s3://bucket/run", "--launch.nodes=2"], "cannot be a URL"),
         ([QWEN, "--launch.timeout=0"], "above 0"),
         ([QWEN, "--launch.shared_memory=lots"], "such as 10GiB"),
         ([QWEN, "--launch.nodes=2", "--launch.hostnames=[ceres-1]"], "launch.hostnames names 1"),

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 
 from olmo_rl.cli.main import main
 from olmo_rl.store.ending import Ending, Outcome, read_ending
@@ -10,6 +11,7 @@ from tests.jobs import mishap, train_tiny
 
 
 def print_to_a_closed_terminal():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup it would be ignored, and the run respects that.
     ours, terminal = pty.openpty()
     os.dup2(terminal, 1)
     os.dup2(terminal, 2)

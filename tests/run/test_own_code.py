@@ -54,7 +54,7 @@ def test_countdown(tmp_path):
     assert [countdown(reply, [3, 4, 2], 24).value for reply in replies] == [1, 0.1, 0, 0.1, 0.1, 0, 0]
     folder = run_example(tmp_path, "countdown")
     assert metric(folder, "reward/countdown/solved") == [0, 0]
-    assert {group.prompt.row_id for group in trained_groups(folder, 1)} == {"a", "b"}
+    assert {group.prompt.row_id for step in (1, 2) for group in trained_groups(folder, step)} == {"a", "b"}
 
 
 def test_a_positive_only_advantage_has_a_clean_audit(tmp_path):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from olmo_rl.cli.main import main
 from olmo_rl.store.folder import RunFolder
 from tests.jobs import Job, assert_whole
 
@@ -20,10 +21,15 @@ def train(folder, *flags):
     return [json.loads(file.read_text())["avg_at_k"] for file in summaries]
 
 
-def test_the_calculator_recipe_learns_to_use_its_tool(tmp_path):
+def test_the_calculator_recipe_learns_to_use_its_tool(tmp_path, capsys):
     before, after = train(tmp_path / "run", "calculator")
-    print(before, after)
-    assert 0.3 < before < 0.7 and after > 0.85
+    model = RunFolder(tmp_path / "run").exported(7)
+    flags = ["--data=olmo_rl.recipes.tool_tasks:products_held_out", "--verifier=gsm8k", "--max-tokens=32"]
+    capsys.readouterr()
+    assert main(["eval", str(model), *flags, "--samples=1", f"--out={tmp_path / 'no-tool'}"]) == 0
+    without_the_tool = json.loads(capsys.readouterr().out)["avg_at_k"]
+    print(before, after, without_the_tool)
+    assert 0.3 < before < 0.7 and after >= 0.9 and without_the_tool < 0.05
 
 
 def test_a_student_with_no_verifier_learns_from_the_quickstarts_model(tmp_path):

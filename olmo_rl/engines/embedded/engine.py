@@ -13,6 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -205,6 +206,9 @@ class TorchEngine:
         # A thread takes its count from a global default on first use, so settle that before choosing another.
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+        # numpy measures a type once in a process. Once denormals are flushed, it would warn, and keep a wrong limit.
+        for dtype in (np.float32, np.float64):
+            np.finfo(dtype)
         torch.set_flush_denormal(True)
         model = Model(self._config, self._dtype, self._device)
         cache = PagedCache(self._config, self._pages, self._dtype, self._device)
