@@ -4,13 +4,14 @@ With few rows, torch spends as long between its matrix products as in them, and 
 """
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from olmo_rl.engines.embedded.adapters import HEAD, Adapter, AdapterMix
+from olmo_rl.engines.embedded.adapters import HEAD, Adapter, AdapterMix, Factors
 from olmo_rl.engines.embedded.cache import PagedCache
 from olmo_rl.engines.embedded.kernels import load_kernels
 from olmo_rl.engines.embedded.model import Model
@@ -19,6 +20,19 @@ LEAST_WEIGHTS = 10_000_000
 """A smaller model gains less in a whole run than compiling costs."""
 MOST_POSITIONS = 2**17
 """A row's scores lie on a thread's stack."""
+
+
+class _Table(NamedTuple):
+    """What an adapter adds to one projection. It holds addresses only, and the adapter keeps the memory alive."""
+
+    factors: Tensor
+    """A row for each, laid out as `Factors` in kernels.c."""
+    total_rank: int
+
+
+def _table_of(factors: list[Factors]) -> _Table:
+    rows = [[down.data_ptr(), up.data_ptr(), len(down), len(up), outputs.start] for down, up, outputs in factors]
+    return _Table(torch.tensor(rows, dtype=torch.int64), sum(len(each.down) for each in factors))
 
 
 class CompiledDecoder:
@@ -30,7 +44,8 @@ class CompiledDecoder:
         self._lanes = kernels.lanes()
         self._room = torch.empty(0)
         self._used_rows = 0
-        self._adapters: list[tuple[Adapter, np.ndarray]] = []
+        self._tables: WeakKeyDictionary[Adapter, dict[str, _Table]] = WeakKeyDictionary()
+        self._adapters: list[tuple[dict[str, _Table], Tensor]] = []
         """Those of the pass under way, each with a mask that has all bits set for its rows."""
 
     @classmethod
@@ -67,7 +82,9 @@ class CompiledDecoder:
         for adapter, has_it in adapters.members:
             mask = np.zeros(used_rows + padding, np.int32)
             mask[:used_rows] = -1 if has_it is None else np.where(has_it, -1, 0)
-            self._adapters.append((adapter, mask))
+            if adapter not in self._tables:
+                self._tables[adapter] = {name: _table_of(factors) for name, factors in adapter.factors.items()}
+            self._adapters.append((self._tables[adapter], torch.from_numpy(mask)))
 
         padded_positions = torch.from_numpy(np.pad(positions, (0, padding)))
         turns = {}
@@ -131,21 +148,26 @@ class CompiledDecoder:
         return self._adapted(product, x, f"{index}.{name}")
 
     def _adapted(self, product: Tensor, x: Tensor, projection: str) -> Tensor:
-        rows = x.shape[1]
-        for adapter, mask in self._adapters:
-            for down, up, outputs in adapter.factors.get(projection, ()):
-                low = self._product(down, None, x)
-                out = product.data_ptr() + outputs.start * rows * product.element_size()
-                self._kernels.add_adapter(up.data_ptr(), low.data_ptr(), mask.ctypes.data, out, *up.shape, rows)
+        inputs, rows = x.shape
+        for tables, mask in self._adapters:
+            if projection in tables:
+                table, total_rank = tables[projection]
+                room = self._room_for(total_rank * rows)
+                pointers = (table.data_ptr(), mask.data_ptr(), x.data_ptr(), room, product.data_ptr())
+                self._kernels.add_adapter(*pointers, table.shape[0], inputs, rows)
         return product
+
+    def _room_for(self, count: int) -> int:
+        """The address of scratch memory for that many numbers, until the next call."""
+        if self._room.numel() < count:
+            self._room = torch.empty(count)
+        return self._room.data_ptr()
 
     def _product(self, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         (outputs, inputs), rows = weight.shape, x.shape[1]
         out = x.new_empty(outputs, rows)
-        if self._room.numel() < x.numel():
-            self._room = torch.empty_like(x)
         bias_pointer = None if bias is None else bias.data_ptr()
-        pointers = (weight.data_ptr(), bias_pointer, x.data_ptr(), self._room.data_ptr(), out.data_ptr())
+        pointers = (weight.data_ptr(), bias_pointer, x.data_ptr(), self._room_for(x.numel()), out.data_ptr())
         self._kernels.product(*pointers, outputs, inputs, self._used_rows, rows)
         return out
 

@@ -104,25 +104,66 @@ void product(
     }
 }
 
-/* out += up @ low, in the rows whose `owned` has all bits set. `rank` must be a multiple of 4.
- * Masking bits, unlike multiplying by 0, keeps one adapter's NaN out of the other rows. */
+/* One pair of an adapter's matrices, and the first of the outputs that it adds to. As `_table_of` in decoder.py. */
+typedef struct {
+    const float *down, *up;
+    int64_t rank, outputs, first_output;
+} Factors;
+
+enum { RANK_MULTIPLE = 8 }; /* As in model.py. */
+
+/* low = down @ x, for RANK_MULTIPLE rows of `down` and one vector of the rows of x. */
+static inline void project_down(const float *down, const float *x, float *low, long inputs, long rows) {
+    Vector sums[RANK_MULTIPLE] = {0};
+    for (long input = 0; input < inputs; input++) {
+        __builtin_prefetch(down + RANK_MULTIPLE * (inputs + input), 0, 2);
+        for (int r = 0; r < RANK_MULTIPLE; r++)
+            sums[r] += down[r * inputs + input] * AT(x + input * rows);
+    }
+    for (int r = 0; r < RANK_MULTIPLE; r++)
+        AT(low + r * rows) = sums[r];
+}
+
+/* One output of up @ low, for one vector of rows. */
+static inline Vector project_up(const float *up, const float *low, long rank, long rows) {
+    Vector sums[4] = {0};
+    __builtin_prefetch(up + 16 * rank, 0, 2);
+    for (long r = 0; r < rank; r += 4)
+        for (int j = 0; j < 4; j++)
+            sums[j] += up[r + j] * AT(low + (r + j) * rows);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* out += up @ down @ x for each of `factors`, in the rows whose `owned` has all bits set. `low` is room for all of
+ * their down @ x. Masking bits, unlike multiplying by 0, keeps one adapter's NaN out of the other rows. */
 void add_adapter(
-    const float *up, const float *low, const int32_t *owned, float *out, long outputs, long rank, long rows) {
+    const Factors *factors, const int32_t *owned, const float *x, float *low, float *out, long count, long inputs,
+    long rows) {
     long first = 0, end = rows;
     while (first < rows && !owned[first])
         first++;
     while (end > first && !owned[end - 1])
         end--;
-#pragma omp parallel for
-    for (long output = 0; output < outputs; output++)
-        for (long row = first / LANES * LANES; row < end; row += LANES) {
-            Vector sums[4] = {0};
-            for (long i = 0; i < rank; i += 4)
-                for (int j = 0; j < 4; j++)
-                    sums[j] += up[output * rank + i + j] * AT(low + (i + j) * rows + row);
-            Vector sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-            AT(out + output * rows + row) += (Vector)((Mask)sum & *(const Mask *)(owned + row));
-        }
+    first = first / LANES * LANES;
+#pragma omp parallel
+    {
+        float *own_low = low;
+        for (const Factors *f = factors; f < factors + count; own_low += f->rank * rows, f++)
+#pragma omp for nowait
+            for (long r = 0; r < f->rank; r += RANK_MULTIPLE)
+                for (long row = first; row < end; row += LANES)
+                    project_down(f->down + r * inputs, x + row, own_low + r * rows + row, inputs, rows);
+#pragma omp barrier
+        own_low = low;
+        for (const Factors *f = factors; f < factors + count; own_low += f->rank * rows, f++)
+#pragma omp for nowait
+            for (long output = 0; output < f->outputs; output++)
+                for (long row = first; row < end; row += LANES) {
+                    Vector sum = project_up(f->up + output * f->rank, own_low + row, f->rank, rows);
+                    sum = (Vector)((Mask)sum & *(const Mask *)(owned + row));
+                    AT(out + (f->first_output + output) * rows + row) += sum;
+                }
+    }
 }
 
 /* RMS norm of each run of `size` features. `out` may be `x`. */

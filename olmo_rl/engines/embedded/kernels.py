@@ -20,7 +20,7 @@ _COMPILE = ["gcc", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "
 _POINTER, _LONG, _DOUBLE = ctypes.c_void_p, ctypes.c_long, ctypes.c_double
 _ARGUMENTS = {
     "product": [_POINTER] * 5 + [_LONG] * 4,
-    "add_adapter": [_POINTER] * 4 + [_LONG] * 3,
+    "add_adapter": [_POINTER] * 5 + [_LONG] * 3,
     "rms_norm": [_POINTER] * 3 + [_LONG] * 3 + [_DOUBLE],
     "rotate": [_POINTER] * 3 + [_LONG] * 3,
     "gate": [_POINTER] * 2 + [_LONG],
