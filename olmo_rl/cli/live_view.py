@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -20,6 +22,7 @@ from olmo_rl.train.base_module import LearnerTrainModule
 
 _LOADING = "Loading the data and the model"
 _WIDTH = 24
+_LONG_STEP_SECONDS = 180.0
 
 
 @contextlib.contextmanager
@@ -28,13 +31,54 @@ def showing(progress: ProgressCallback) -> Iterator[None]:
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     if not (sys.stderr.isatty() and console.is_interactive):
         say(f"{_LOADING}.")
-        yield
+        with _telling_of_long_steps(progress):
+            yield
         return
     progress.prints_steps = False
     bars = "_.-=+*#@" if console.options.ascii_only else "▁▂▃▄▅▆▇█"
     with Live(console=console, get_renderable=lambda: render(progress, bars), redirect_stdout=False, transient=True):
         console.show_cursor()  # A run that is killed could not bring it back.
         yield
+
+
+@contextlib.contextmanager
+def _telling_of_long_steps(progress: ProgressCallback) -> Iterator[None]:
+    """A log that is silent for many minutes looks like a hang."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        done_before = progress.done
+        while not ended.wait(_LONG_STEP_SECONDS):
+            is_training = progress.first_step is not None and progress.done < progress.last_step
+            if is_training and progress.done == done_before and (batch := _next_batch(progress)) is not None:
+                say(f"Still on step {progress.done + 1:,}. The next batch has {batch.text}.")
+            done_before = progress.done
+
+    threading.Thread(target=watch, name="olmo-rl-long-steps", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+class _NextBatch(NamedTuple):
+    ready: int
+    size: int
+    text: str
+
+
+def _next_batch(progress: ProgressCallback) -> _NextBatch | None:
+    """None in a run without rollouts."""
+    service = getattr(progress.trainer.data_loader, "service", None)
+    if service is None:
+        return None
+    ledger = service.coordinator.ledger
+    ready = min(ledger.finished, ledger.batch_size)
+    text = f"{ready} of {ledger.batch_size} groups"
+    for kind, groups in list(service.coordinator.discarded.items()):
+        if groups:
+            text += f", {len(groups)} {kind}"
+    return _NextBatch(ready, ledger.batch_size, text)
 
 
 def sparkline(values: Sequence[float], bars: str, width: int = _WIDTH) -> str:
@@ -68,12 +112,8 @@ def render(progress: ProgressCallback, bars: str) -> RenderableType:
         label = latest.pop(name).rpartition(" ")[0]
         add(label, Text(sparkline(values, bars), "green"), f"{values[-1]:.3f}, from {values[0]:.3f}")
 
-    if (service := getattr(progress.trainer.data_loader, "service", None)) is not None:
-        ledger = service.coordinator.ledger
-        discarded = {kind: len(groups) for kind, groups in service.coordinator.discarded.items()}
-        ready = min(ledger.finished, ledger.batch_size)
-        text = f"{ready} of {ledger.batch_size} groups" + "".join(f", {n} {kind}" for kind, n in discarded.items() if n)
-        add("next batch", _bar(ready, ledger.batch_size), text)
+    if (batch := _next_batch(progress)) is not None:
+        add("next batch", _bar(batch.ready, batch.size), batch.text)
 
     lines = [Text(", ".join(latest.values()))] if latest else []
     lines += [Text(printable(f"evaluation {result}")) for result in progress.evaluations.values()]

@@ -42,6 +42,14 @@ def test_a_log_has_one_plain_line_a_step(run):
     assert "will train from scratch" in (folder / "train.log").read_text()
 
 
+def test_a_log_tells_how_far_a_long_step_has_come(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("olmo_rl.cli.live_view._LONG_STEP_SECONDS", 0.2)
+    (tmp_path / "slow.py").write_text("import time\ndef score(text, truth): return time.sleep(0.1) or len(set(text))")
+    verifier = f"--data_loader.rewards.verifiers.digits={tmp_path}/slow.py:score"
+    assert main(["train", "tiny", f"--save-folder={tmp_path}/run", "--steps=1", verifier]) == 0
+    assert re.search(r"^Still on step 1\. The next batch has [0-3] of 4 groups", capsys.readouterr().err, re.MULTILINE)
+
+
 @pytest.mark.parametrize(
     "step_seconds, left",
     [([60, 60], None), ([60] * 4 + [15] * 4, None), ([60] * 4 + [15] * 20, 150), ([19, 1] * 4 + [19], 100)],
