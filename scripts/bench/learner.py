@@ -20,6 +20,7 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import Qwen3Config
 
+from olmo_rl.learner.accumulator import GradientAccumulator
 from olmo_rl.learner.config import LearnerConfig
 from olmo_rl.learner.core import Learner
 from olmo_rl.learner.witness import Witness
@@ -112,11 +113,11 @@ def shared(args: argparse.Namespace) -> object:
     data = make_data(1, 256, 8, 96, learner.model.vocab_size)
 
     def run(share: bool, witness: bool = True) -> float:
-        learner.packing, learner.config.witness = Packing(learner.config.pack_tokens, share=share), witness
         learner.zero_grads()
+        packing = Packing(learner.config.pack_tokens, share=share)
+        learner.accumulator = GradientAccumulator(learner.policy, packing, witnessed=witness)
         return seconds(learner.forward_backward, data, "cross_entropy")
 
-    run(share=False)
     run(share=True)
     in_products = product_seconds(learner, data)
     rounds = [(*matmul_rates(learner.device), run(True), run(True, False), run(False)) for _ in range(args.repeats)]

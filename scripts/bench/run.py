@@ -176,7 +176,8 @@ def run_row(row: str, args: argparse.Namespace) -> tuple[object, list[str]]:
         result = measure("serve.py", "--model", args.model, "--precision", args.precision, "--repeats", args.repeats)
         return result, [
             line("A step through the server, against direct calls", spread(result["step"]), 1.15, at_most=True),
-            line("Four sampling clients, against one", spread(result["clients"]), 2.0),
+            line("Four clients that sample 4 replies each, against one", spread(result["clients"]), 2.0),
+            line("Four clients that sample 1 reply each, against one", spread(result["singles"]), 2.0),
         ]
     if row == "weights":
         result = measure("weights.py", "--model", args.model)

@@ -2,6 +2,7 @@
 
 step     sampling 8 x 8 replies of 16 tokens from the newest weights, a pass over them and Adam, with LoRA of rank 32
 clients  tokens a second of four clients, each with its own adapter and 4 replies of 64 tokens, against one of them
+singles  the same, with one reply each
 """
 
 import argparse
@@ -83,8 +84,8 @@ def ask(sampler: Any, prompt: list[int], samples: int, tokens: int) -> Any:
     )
 
 
-def sample_together(samplers: list[Any], prompts: list[list[int]], tokens: int = 64) -> None:
-    for future in [ask(sampler, prompt, 4, tokens) for sampler, prompt in zip(samplers, prompts, strict=False)]:
+def sample_together(samplers: list[Any], prompts: list[list[int]], replies: int) -> None:
+    for future in [ask(sampler, prompt, replies, 64) for sampler, prompt in zip(samplers, prompts, strict=False)]:
         future.result()
 
 
@@ -92,6 +93,11 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started
+
+
+def gain_of_four(samplers: list[Any], prompts: list[list[int]], replies: int) -> float:
+    one, four = (seconds(sample_together, samplers[:count], prompts, replies) for count in (1, 4))
+    return 4 * one / four
 
 
 def measure(model: str, precision: str, repeats: int) -> dict[str, list[float]]:
@@ -105,13 +111,12 @@ def measure(model: str, precision: str, repeats: int) -> dict[str, list[float]]:
         samplers = [trainer.save_weights_and_get_sampling_client().result() for trainer in trainers]
         for _ in range(1 + repeats):
             direct, served = seconds(direct_step, learner, sampler, prompts), seconds(served_step, trainers[0], prompts)
-            one, four = (seconds(sample_together, samplers[:count], prompts) for count in (1, 4))
             rounds.append(
                 {
                     "step": served / direct,
-                    "clients": 4 * one / four,
+                    "clients": gain_of_four(samplers, prompts, 4),
+                    "singles": gain_of_four(samplers, prompts, 1),
                     "direct_seconds": direct,
-                    "one_client_seconds": one,
                 }
             )
     return {name: [one[name] for one in rounds[1:]] for name in rounds[0]}

@@ -27,7 +27,7 @@ async def wait() -> str:
     return "Done."
 
 
-def noise(completion: str) -> float:
+def noise(completion: str, ground_truth: object = None) -> float:
     return random.random()
 
 
