@@ -21,7 +21,8 @@ MEDIAN_SECONDS, SIGMA = 0.2, 1.0
 CHAT = [{"role": "system", "content": "Work."}, {"role": "user", "content": "Go."}]
 
 
-async def wait() -> str:
+# With a return type, the two sides' prompts would differ, and the tiny model knows only one by heart.
+async def wait():
     """Waits."""
     await asyncio.sleep(MEDIAN_SECONDS * random.lognormvariate(0, SIGMA))
     return "Done."
@@ -147,6 +148,8 @@ def main() -> None:
         result = {"trl": run_trl(folder / "model", folder / "trl", steps)}
         for max_staleness in (0, 1):
             ours = run_ours(folder / "model", folder / f"ours{max_staleness}", steps, max_staleness)
+            if abs(ours["calls_an_episode"] - result["trl"]["calls_an_episode"]) > 0.1:
+                sys.exit(f"The two sides did different work: {ours}, and TRL {result['trl']}")
             ours["ratio"] = ours["episodes_a_second"] / result["trl"]["episodes_a_second"]
             result[f"staleness_{max_staleness}"] = ours
     print(json.dumps(result))
