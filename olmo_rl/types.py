@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
 
 NON_FINITE_LOGPROB = "non-finite log-prob"
@@ -176,7 +175,7 @@ class Datum:
     Datum([1, 2, 3], {"target_tokens": [2, 3, 4], "weights": [0, 1, 1]})
     """
 
-    model_input: "Sequence[int] | np.ndarray"
+    model_input: Sequence[int]
     loss_fn_inputs: Mapping[str, Any]
     """`target_tokens` and the loss's own per-token values, each as long as `model_input`.
 

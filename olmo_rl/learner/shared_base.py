@@ -66,7 +66,7 @@ class SharedBase:
         policy, config = self.policy, self.policy.ranks.config
         data = []
         for tokens, first in prompts:
-            data.append(Datum(tokens[:-1], {"target_tokens": tokens[1:, None].repeat(1 + top, axis=1)}, first - 1))
+            data.append(Datum(tokens[:-1], {"target_tokens": tokens[1:, None].repeat(1 + top, axis=1)}, first - 1))  # type: ignore[arg-type]
         batch = policy.read(data, 1.0)
         for inputs in batch.inputs:
             inputs["target_tokens"].reshape(-1, 1 + top)[:, 1:] = -np.arange(1, top + 1)

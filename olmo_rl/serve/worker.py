@@ -67,7 +67,7 @@ class Worker:
     def forward(self, model_id: str, data: list[PlainDatum], loss_fn: str, settings: dict[str, float]) -> PassResult:
         learner = self._learners[model_id]
         with learner.installed():
-            logprobs = learner.forward([Datum(*datum) for datum in data])
+            logprobs = learner.forward([Datum(*datum) for datum in data])  # type: ignore[arg-type]
         token_loss, sums = _token_loss(loss_fn, settings, data), Counter[str]()
         for values, (_, arrays) in zip(logprobs, data, strict=True):
             flat = values.flatten()
@@ -83,7 +83,7 @@ class Worker:
         learner = self._learners[model_id]
         try:
             with learner.installed():
-                result = learner.forward_backward([Datum(*d) for d in data], _token_loss(loss_fn, settings, data))
+                result = learner.forward_backward([Datum(*d) for d in data], _token_loss(loss_fn, settings, data))  # type: ignore[arg-type]
         except UsageError:
             raise  # The data were refused before any pass.
         except Exception:
