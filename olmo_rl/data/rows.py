@@ -10,7 +10,9 @@ from olmo_rl.data import dolci
 from olmo_rl.data.answers import as_answer
 from olmo_rl.data.benchmarks import layout_of
 from olmo_rl.data.fields import Messages, as_json, find, from_numpy, is_blank, missing, structured
-from olmo_rl.data.prompts import PROMPT_COLUMNS, read_prompt
+from olmo_rl.data.prompts import PROMPT_COLUMNS as PROMPT_COLUMNS
+from olmo_rl.data.prompts import find_prompt as find_prompt
+from olmo_rl.data.prompts import read_prompt
 from olmo_rl.data.records import Record, column_key
 from olmo_rl.data.sources import Source, benchmark_of, source_label
 from olmo_rl.errors import UsageError

@@ -164,6 +164,11 @@ class Source:
         return datasets.concatenate_datasets(chosen)
 
 
+def read_source(source: str, columns: Collection[str], **options: Any) -> Iterator[Record]:
+    """All records of a source. The options are those of `Source`."""
+    return iter(Source(source, columns, **options))
+
+
 def _of_split(source: str, records: Iterable[Record], split: str | None) -> Iterator[Record]:
     """One file has splits only if its rows have a column that names them."""
     seen: set[str] = set()
