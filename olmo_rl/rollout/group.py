@@ -2,9 +2,9 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from olmo_rl.envs.environments import Environments
 from olmo_rl.envs.session import Opening, Session
 from olmo_rl.envs.user_code import CallFailed
 from olmo_rl.errors import RunError
+from olmo_rl.rewards.tasks import together
 from olmo_rl.rollout.recorder import EpisodeRecorder
 from olmo_rl.rollout.seeds import environment_seed, turn_seed
 from olmo_rl.rollout.stopwatch import Stopwatch
 from olmo_rl.types import ENV_REWARD, NO_VERDICT, NON_FINITE_LOGPROB, Completion, Episode, Prompt
 
-T = TypeVar("T")
 _NO_VERIFIER = ("passthrough",)
 
 
@@ -108,10 +108,10 @@ class GroupRollout:
 
     async def _play_all(self, sessions: dict[EpisodeRecorder, Session]) -> None:
         try:
-            openings = await _all_or_none(self._open(recorder, session) for recorder, session in sessions.items())
+            openings = await together(self._open, list(sessions.items()))
             self._take_opening([opening for opening in openings if opening is not None])
             await self._draw_first_turns(self._turn_limit(self._budget()))
-            await _all_or_none(self._play(recorder, session) for recorder, session in sessions.items())
+            await together(self._play, list(sessions.items()))
         finally:
             await asyncio.gather(*(session.close() for session in sessions.values()))
         self._workers.environments.note_failures(self.prompt, self._failures, len(self._recorders))
@@ -248,15 +248,3 @@ class GroupRollout:
 def has_begun(episodes: Iterable[Episode]) -> bool:
     """Whether a token was drawn, after which the group's prompt must stay as the model read it."""
     return any(len(episode.completion.tokens) for episode in episodes)
-
-
-async def _all_or_none(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but when one raises, the others have ended before the error is passed on."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        raise
