@@ -27,5 +27,5 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise UsageError(
             f"{purpose} needs the '{extra}' extra. In a checkout of olmo-rl, run: "
-            f"pip install -c constraints.txt '.[{extra}]'"
+            f"pip install -c constraints.txt -e '.[{extra}]'"
         )

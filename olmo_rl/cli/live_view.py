@@ -16,13 +16,14 @@ from rich.text import Text
 
 from olmo_rl import metric_names
 from olmo_rl.cli.progress import ProgressCallback, clock, figures, say
+from olmo_rl.rollout.filtering import pass_rate
 from olmo_rl.run.logs import printable
 from olmo_rl.train._upstream import cancel_reason
 from olmo_rl.train.base_module import LearnerTrainModule
 
 _LOADING = "Loading the data and the model"
 _WIDTH = 24
-_LONG_STEP_SECONDS = 180.0
+_LONG_STEP_SECONDS = 60.0
 
 
 @contextlib.contextmanager
@@ -78,6 +79,8 @@ def _next_batch(progress: ProgressCallback) -> _NextBatch | None:
     for kind, groups in list(service.coordinator.discarded.items()):
         if groups:
             text += f", {len(groups)} {kind}"
+            if kind == "filtered":  # Tells problems that are too hard from those that are too easy.
+                text += f" ({fmean(map(pass_rate, groups[:])):.0%} correct)"
     return _NextBatch(ready, ledger.batch_size, text)
 
 

@@ -50,6 +50,16 @@ def test_a_log_tells_how_far_a_long_step_has_come(tmp_path, monkeypatch, capsys)
     assert re.search(r"^Still on step 1\. The next batch has [0-3] of 4 groups", capsys.readouterr().err, re.MULTILINE)
 
 
+def test_a_run_on_plain_sums_says_why_it_waits(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("olmo_rl.cli.live_view._LONG_STEP_SECONDS", 0.02)
+    (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(20)))
+    flags = ["--model=tiny", f"--data={tmp_path}/sums.csv", f"--save-folder={tmp_path}/run", "--max-tokens=4"]
+    assert main(["train", "basic", *flags]) == 1
+    output = capsys.readouterr().err
+    assert output.count("sums.csv asks for either") == 1
+    assert re.search(r"The next batch has 0 of 8 groups, \d+ filtered \(0% correct\)", output)
+
+
 @pytest.mark.parametrize(
     "step_seconds, left",
     [([60, 60], None), ([60] * 4 + [15] * 4, None), ([60] * 4 + [15] * 20, 150), ([19, 1] * 4 + [19], 100)],
