@@ -15,5 +15,7 @@ async def together(call: Callable[..., Coroutine[Any, Any, T]], arguments: Seque
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call(*each)) for each in arguments]
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
+        first_error = errors.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first_error  # Outside the handler, so that it keeps its own cause.

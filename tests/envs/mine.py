@@ -66,6 +66,15 @@ class Blocking:
         return EnvStep(reward=1.0)
 
 
+class Cancelling:
+    async def step(self, message):
+        if message["content"] == "cancel":
+            request = asyncio.create_task(asyncio.sleep(30))
+            request.cancel()
+            await request
+        return EnvStep(reward=1.0)
+
+
 class Unseeded(Env):
     def reset(self):
         return str(random.random())

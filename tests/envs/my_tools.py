@@ -25,6 +25,8 @@ def add(a: int, b: int = 1) -> int:
 
 async def look_up(key: str, table: dict[str, str], style: Literal["short", "long"] = "short"):
     await asyncio.sleep(0)
+    if key == "cancel":
+        raise asyncio.CancelledError
     return {"found": table[key]}
 
 

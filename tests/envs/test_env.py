@@ -44,6 +44,12 @@ def test_a_fault_costs_its_own_episode_and_every_environment_is_closed(tmp_path,
     assert (tmp_path / "log").read_text() == "closed\n" * 6
 
 
+def test_a_cancellation_inside_an_environment_costs_its_own_episode():
+    cancelled, fine = roll_out(["cancel"], ["fine"], env=f"{MINE}:Cancelling", verifiers=("passthrough",)).result
+    assert cancelled.masked == NO_VERDICT and "CancelledError" in cancelled.transcript[-1]["content"]
+    assert (fine.masked, fine.reward) == (None, 1.0)
+
+
 def test_a_coroutine_that_blocks_does_not_hold_up_later_episodes(monkeypatch):
     monkeypatch.setattr(user_code, "_ANSWER_SECONDS", 0.2)
     shared = user_code.SharedLoop()
