@@ -133,7 +133,7 @@ class PromptDataset(Sequence[Prompt]):
         for source, asks in self._asks_for_math_format.items():
             if not asks:
                 log.warning(
-                    f"The verifier math reads only a \\boxed{{}} or an 'Answer:' line, and no prompt of {source} asks "
+                    f"The verifier math looks for a \\boxed{{}} or an 'Answer:' line, and no prompt of {source} asks "
                     "for either. Unless the model writes them unasked, set --dataset.verifier=gsm8k to grade a reply's "
                     "last number, or ask for a box with --dataset.system_prompt. Either needs a new --save-folder."
                 )
@@ -165,7 +165,8 @@ class PromptDataset(Sequence[Prompt]):
                     continue
                 if self._sizes[number] < _ROUND_TRIP_ROWS:
                     check_round_trip(self.tokenizer, row.messages[-1]["content"], row.where)
-                if "math" in row.verifiers and not self._asks_for_math_format.get(part.name):
+                is_math = any(name.startswith("math") for name in row.verifiers)
+                if is_math and not self._asks_for_math_format.get(part.name):
                     self._asks_for_math_format[part.name] = bool(_ASKS_FOR_MATH_FORMAT.search(text))
                 self._sizes[number] += 1
                 self._most_tokens.append(most_tokens)

@@ -17,7 +17,6 @@ from olmo_rl.errors import RunError, UsageError
 from olmo_rl.nn.config import ModelConfig
 from olmo_rl.nn.hub import context_length, model_folder, stop_tokens
 from olmo_rl.processes.background import BackgroundLoop
-from olmo_rl.rewards.registry import read_definitions
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rollout.config import RolloutConfig
 from olmo_rl.rollout.coordinator import Coordinator, Rules
@@ -158,8 +157,6 @@ class RolloutService:
         self, model: ModelConfig, max_length: int, learners: int | None
     ) -> tuple[EnginePool, Scorer, Environments]:
         self._dataset.warn_past_context(context_length(model.engine_config()), self.config.max_tokens)
-        if "math" not in read_definitions(self.config.rewards.verifiers):
-            self._dataset.warn_of_unasked_math_format()
         folder = model_folder(model.source, weights=False)
         engines = self.config.engine.build(model.engine_config(), folder, max_length=max_length, learners=learners)
         dataset = self._dataset

@@ -144,6 +144,8 @@ class RunConfig(BaseRunConfig):
         for prompts in eval_sets.values():
             self.data_loader.rewards.check_dataset(prompts)
             prompts.warn_past_context(context, self.eval.max_tokens or self.data_loader.max_tokens)
+        if not any(name.lower().startswith("math") for name in self.data_loader.rewards.verifiers):
+            dataset.warn_of_unasked_math_format()
         warn_of_overlap(dataset, eval_sets)
         warn_of_unused_verifiers(self.data_loader.rewards, [dataset, *eval_sets.values()])
         folder = RunFolder(self.trainer.save_folder)

@@ -70,6 +70,7 @@ def test_a_full_temporary_folder_is_named(tokenizer, monkeypatch):
     "settings, warns",
     [
         ({}, True),
+        ({"verifier": "math_aime_2025"}, True),
         ({"system_prompt": "Answer in a few words."}, True),
         ({"system_prompt": "Put your answer in \\boxed{}."}, False),
         ({"system_prompt": "End with a line '**Answer**: ...'."}, False),
