@@ -236,4 +236,5 @@ def forget_the_environments_state(episode):
 def test_the_simulation_catches_a_planted_fault(tmp_path, monkeypatch, owner, name, planted, finding):
     monkeypatch.setattr(owner, name, planted)
     with pytest.raises(AssertionError, match=rf"seed \d+ failed: .*{finding}"):
-        run_schedules(range(200), tmp_path)
+        # It stops at the first finding. Under one schedule in a hundred meets the rarest of these faults.
+        run_schedules(range(2000), tmp_path)
