@@ -5,8 +5,8 @@ import struct
 
 import psutil
 
-_BYTES_ACKED_OFFSET = 120
-"""Of `tcpi_bytes_acked` in `struct tcp_info`."""
+_COUNTERS = struct.Struct("200xQQ")
+"""`tcpi_bytes_sent` and `tcpi_bytes_retrans` in `struct tcp_info`. `tcpi_bytes_acked` lags while an ACK is delayed."""
 _seen: dict[tuple[object, object], int] = {}
 
 
@@ -16,8 +16,9 @@ def bytes_sent() -> int:
         if connection.raddr:
             try:
                 with socket.fromfd(connection.fd, connection.family, connection.type) as copy:
-                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED_OFFSET + 8)
+                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTERS.size)
             except OSError:  # It closed just now.
                 continue
-            (_seen[connection.laddr, connection.raddr],) = struct.unpack_from("Q", info, _BYTES_ACKED_OFFSET)
+            sent, sent_again = _COUNTERS.unpack(info)
+            _seen[connection.laddr, connection.raddr] = sent - sent_again
     return sum(_seen.values())
