@@ -149,17 +149,17 @@ def _serve(calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | Non
                 result.set_exception(CallFailed.from_error(error))
 
 
-def is_being_cancelled() -> bool:
+def is_our_cancellation(error: BaseException) -> bool:
     """Tells our cancelling of a call from a `CancelledError` that the user's code lets out, which is its failure."""
     task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 
 
 async def _guarded(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
+        if is_our_cancellation(error):
             raise
         raise CallFailed.from_error(error) from error
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from olmo_rl.data.imports import load_object
-from olmo_rl.envs.user_code import CallFailed, ServiceDown, as_text, is_being_cancelled
+from olmo_rl.envs.user_code import CallFailed, ServiceDown, as_text, is_our_cancellation
 from olmo_rl.processes.serving import serve
 
 _MAX_THREADS = 4096
@@ -38,7 +38,7 @@ class Worker:
                 value = await value
             return "ok", as_text(value), ""
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
+            if is_our_cancellation(error):
                 raise
             failure = error if isinstance(error, CallFailed) else CallFailed.from_error(error)
             return "down" if isinstance(failure, ServiceDown) else "error", str(failure), failure.details
