@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _ROUND_TRIP_ROWS = 8
 """How many of each source's prompts are decoded again, to see that the tokenizer keeps their text."""
-_ASKS_FOR_MATH_FORMAT = re.compile(r"boxed|answer\W{0,3}:|<answer>", re.IGNORECASE)
 
 
 class Part(NamedTuple):
@@ -61,8 +59,6 @@ class PromptDataset(Sequence[Prompt]):
         self._most_tokens = array("i")
         """For each stored row, a number that its tokens do not exceed."""
         self._sizes = [0] * len(parts)
-        self._asks_for_math_format: dict[str, bool] = {}
-        """For each source with rows that `math` grades, whether any of their prompts says how to give the answer."""
 
         # Runs resume only on the same fingerprint, so a setting joins it only where it is not at its default.
         self._digest = hashlib.sha256(renderer.template.encode())
@@ -128,16 +124,6 @@ class PromptDataset(Sequence[Prompt]):
                 )
                 return
 
-    def warn_of_unasked_math_format(self) -> None:
-        """Warns of a source whose right replies `math` would mostly miss, which leaves a run waiting for a batch."""
-        for source, asks in self._asks_for_math_format.items():
-            if not asks:
-                log.warning(
-                    f"The verifier math looks for a \\boxed{{}} or an 'Answer:' line, and no prompt of {source} asks "
-                    "for either. Unless the model writes them unasked, set --dataset.verifier=gsm8k to grade a reply's "
-                    "last number, or ask for a box with --dataset.system_prompt. Either needs a new --save-folder."
-                )
-
     def _row(self, index: int) -> Row:
         if self._epoch is None:
             return self._rows[index]
@@ -165,9 +151,6 @@ class PromptDataset(Sequence[Prompt]):
                     continue
                 if self._sizes[number] < _ROUND_TRIP_ROWS:
                     check_round_trip(self.tokenizer, row.messages[-1]["content"], row.where)
-                is_math = any(name.startswith("math") for name in row.verifiers)
-                if is_math and not self._asks_for_math_format.get(part.name):
-                    self._asks_for_math_format[part.name] = bool(_ASKS_FOR_MATH_FORMAT.search(text))
                 self._sizes[number] += 1
                 self._most_tokens.append(most_tokens)
                 self._digest.update(json.dumps([row.id, row.messages, row.verifiers]).encode())

@@ -28,7 +28,7 @@ def _arithmetic(part: slice) -> list[dict[str, Any]]:
     pairs = [(small, large) for small in range(1, 21) for large in range(small, 21)]
     random.Random(0).shuffle(pairs)
     return [
-        {"prompt": f"What is {question}?", "answer": answer, "dataset": "gsm8k"}
+        {"prompt": f"What is {question}?", "answer": answer}
         for small, large in pairs[part]
         for question, answer in ((f"{small} + {large}", small + large), (f"{large} - {small}", large - small))
     ]

@@ -1,7 +1,6 @@
 """How a completion is rewarded."""
 
 import asyncio
-import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
@@ -16,10 +15,7 @@ from olmo_rl.field_types import check_field_types
 from olmo_rl.rewards.registry import CheckedRow, Registry, read_definitions
 from olmo_rl.rewards.scorer import Scorer
 from olmo_rl.rewards.settings import Implementation, JudgeSettings, RewardSettings, VerifierSettings
-from olmo_rl.rewards.verifiers import resolve
 from olmo_rl.store.path_fields import PathKind, holds
-
-log = logging.getLogger(__name__)
 
 _checked_with: WeakKeyDictionary[PromptDataset, str] = WeakKeyDictionary()
 """Several layers check a run's dataset, and reading every row once is enough."""
@@ -112,16 +108,3 @@ class RewardConfig(RewardSettings, Config):
     def _settings(self) -> RewardSettings:
         """Without this class, which a worker process could unpickle only by importing OLMo-core."""
         return RewardSettings(**{each.name: getattr(self, each.name) for each in fields(RewardSettings)})
-
-
-def warn_of_unused_verifiers(config: RewardConfig, datasets: Iterable[PromptDataset]) -> None:
-    """Defining a verifier only gives it a name, which is easily taken for choosing it."""
-    definitions = read_definitions(config.verifiers)
-    used = {resolve(name, definitions) for dataset in datasets for name in dataset.verifier_rows}
-    for name, definition in definitions.items():
-        is_a_recipes_own = isinstance(definition.function, str) and definition.function.startswith("olmo_rl.")
-        if name not in used and not is_a_recipes_own:
-            log.warning(
-                f"data_loader.rewards.verifiers.{name} has no effect: the rows are graded by "
-                f"{', '.join(sorted(used))}. To use it, name it in dataset.verifier or in the rows."
-            )

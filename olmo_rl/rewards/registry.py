@@ -46,14 +46,14 @@ def read_definitions(given: Mapping[str, Implementation | VerifierSettings]) -> 
         name = str(given_name).lower()
         definition = definitions[name] = value if isinstance(value, VerifierSettings) else VerifierSettings(value)
         definition.check(name)
-        if isinstance(implementation := _implementation(name, definition), str) and not was_object(implementation):
+        if isinstance(implementation := implementation_of(name, definition), str) and not was_object(implementation):
             file = import_path(implementation).rpartition(":")[0]
             if file.endswith(".py") and not os.path.isfile(os.path.expanduser(file)):
                 raise UsageError(f"The verifier '{name}' needs {file}, but there is no such file.")
     return definitions
 
 
-def _implementation(name: str, definition: VerifierSettings) -> Implementation | None:
+def implementation_of(name: str, definition: VerifierSettings) -> Implementation | None:
     """None for a reward model or a judge's prompt."""
     if definition.model or definition.judge_prompt:
         return None
@@ -67,7 +67,7 @@ class Registry:
         self._every = {name: VerifierSettings() for name in BUILT_IN} | self.definitions
         shipped: dict[str, Shipped] = {}
         for name, definition in self._every.items():
-            implementation = _implementation(name, definition)
+            implementation = implementation_of(name, definition)
             if implementation not in (None, *CODE, *JUDGES) and not was_object(implementation):
                 shipped[name] = ship(name, implementation)
         self.pool = VerifierPool(shipped, settings)
@@ -136,7 +136,7 @@ class Registry:
             return RewardModel(definition.model, definition.device)
         if definition.judge_prompt:
             return Judge(name, self._judge_client, definition.judge_prompt, definition.score_range)
-        implementation = _implementation(name, definition)
+        implementation = implementation_of(name, definition)
         if was_object(implementation):
             raise UsageError(
                 f"The verifier '{name}' was an object of a script ({implementation}), which a config file cannot hold. "

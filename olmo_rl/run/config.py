@@ -15,7 +15,7 @@ from olmo_rl.evals.contamination import warn_of_overlap
 from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.nn.config import ModelConfig, as_model_config
 from olmo_rl.nn.hub import context_length, load_hf_config, load_tokenizer
-from olmo_rl.rewards.config import warn_of_unused_verifiers
+from olmo_rl.rewards.mismatches import warn_of_unasked_math_format, warn_of_unused_verifiers
 from olmo_rl.run.codec import encode
 from olmo_rl.run.launch_config import LaunchConfig
 from olmo_rl.store.folder import LEDGER_FILE, RunFolder
@@ -144,8 +144,7 @@ class RunConfig(BaseRunConfig):
         for prompts in eval_sets.values():
             self.data_loader.rewards.check_dataset(prompts)
             prompts.warn_past_context(context, self.eval.max_tokens or self.data_loader.max_tokens)
-        if not any(name.lower().startswith("math") for name in self.data_loader.rewards.verifiers):
-            dataset.warn_of_unasked_math_format()
+        warn_of_unasked_math_format(self.data_loader.rewards, dataset)
         warn_of_overlap(dataset, eval_sets)
         warn_of_unused_verifiers(self.data_loader.rewards, [dataset, *eval_sets.values()])
         folder = RunFolder(self.trainer.save_folder)

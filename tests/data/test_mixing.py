@@ -66,25 +66,6 @@ def test_a_full_temporary_folder_is_named(tokenizer, monkeypatch):
         config.build(tokenizer)
 
 
-@pytest.mark.parametrize(
-    "settings, warns",
-    [
-        ({}, True),
-        ({"verifier": "math_aime_2025"}, True),
-        ({"system_prompt": "Answer in a few words."}, True),
-        ({"system_prompt": "Put your answer in \\boxed{}."}, False),
-        ({"system_prompt": "End with a line '**Answer**: ...'."}, False),
-        ({"chat_template": "chatml_boxed"}, False),
-        ({"chat_template": "answer_line"}, False),
-        ({"chat_template": "think_answer"}, False),
-        ({"verifier": "gsm8k"}, False),
-    ],
-)
-def test_prompts_that_never_ask_for_what_math_reads_get_a_warning(tokenizer, caplog, settings, warns):
-    PromptDatasetConfig(rows("a", 3), **settings).build(tokenizer).warn_of_unasked_math_format()
-    assert ("--dataset.verifier=gsm8k" in caplog.text) == warns
-
-
 def test_a_prompt_and_reply_past_the_context_are_named(tokenizer, caplog):
     dataset = PromptDatasetConfig(rows("a", 3) + rows("é", 1, words=5)).build(tokenizer)
     longest = max(len(prompt.tokens) for prompt in dataset)
