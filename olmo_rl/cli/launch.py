@@ -8,9 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from olmo_rl.cli.recipe_arguments import add_recipe_arguments, changed_settings, recipe_file, resolve_config
+from olmo_rl.cli.recipe_arguments import (
+    add_recipe_arguments,
+    built_in_recipe,
+    changed_settings,
+    recipe_file,
+    resolve_config,
+)
 from olmo_rl.errors import UsageError, require_extra
-from olmo_rl.recipes.catalog import RECIPES, load_recipe
+from olmo_rl.recipes.catalog import load_recipe
 
 if TYPE_CHECKING:
     from olmo_rl.launch.job import Job
@@ -53,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.dry_run:
         _say(*_config_lines(recipe, config))
-    warn_of_idle_settings(config, recipe if args.recipe.lower() in RECIPES else None)
+    warn_of_idle_settings(config, built_in_recipe(args))
     _say(*_job_lines(job))
     if job.task != "eval" and job.layout.gpus:
         _say(*_rehearsal_lines(job, file))

@@ -80,8 +80,13 @@ def resolve_config(
     config = override(config, changes)
     if validate:
         config.validate()
-        warn_of_idle_settings(config, recipe if args.recipe.lower() in RECIPES else None)
+        warn_of_idle_settings(config, built_in_recipe(args))
     return config
+
+
+def built_in_recipe(args: argparse.Namespace) -> "BaseRunConfig | None":
+    """None for a recipe of the user's, all of whose settings are their own."""
+    return load_recipe(args.recipe) if args.recipe.lower() in RECIPES else None
 
 
 def _knock_on_defaults(recipe: str, changes: list[tuple[str, Any]]) -> dict[str, Any]:

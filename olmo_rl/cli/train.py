@@ -2,7 +2,7 @@
 
 import argparse
 
-from olmo_rl.cli.recipe_arguments import add_recipe_arguments, resolve_config
+from olmo_rl.cli.recipe_arguments import add_recipe_arguments, built_in_recipe, resolve_config
 from olmo_rl.cli.supervise import supervise
 
 EXAMPLE = "olmo-rl train quickstart --steps 10 --train_module.optim.lr=1e-5"
@@ -15,11 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = resolve_config(args)
     from olmo_rl.run.config_file import config_json
-    from olmo_rl.run.start import fit
 
     if args.dry_run:
-        print(config_json(config))
+        print(config_json(resolve_config(args)))
         return 0
-    return supervise(lambda callbacks: fit(config, type(config).build, callbacks))
+    config = resolve_config(args, validate=False)
+    config.validate()
+    from olmo_rl.run.start import train
+
+    return supervise(lambda callbacks: train(config, callbacks, built_in_recipe(args)))

@@ -14,6 +14,7 @@ import jinja2
 
 from olmo_rl import __version__, metric_names
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.report.evaluations import Evaluation
 from olmo_rl.report.prompt_results import LISTED
 from olmo_rl.report.rollout_sample import BUDGET, sample_rollouts
 from olmo_rl.report.runs import ReportedRun, config_table
@@ -55,10 +56,7 @@ def _render(runs: Sequence[ReportedRun]) -> str:
             "metrics": run.columns(),
             "notFinite": run.steps_not_finite(),
             "resumes": [stage.after_step for stage in run.resumes],
-            "evaluations": {
-                name: [[each.step, each.accuracy, *each.interval] for each in series]
-                for name, series in run.evaluations.items()
-            },
+            "evaluations": {name: _evaluation_columns(series) for name, series in run.evaluations.items()},
             "rollouts": sample_rollouts(run.folder, run.model, BUDGET // len(runs)),
         }
         for run, colour in zip(runs, colours, strict=True)
@@ -84,6 +82,17 @@ def _render(runs: Sequence[ReportedRun]) -> str:
         written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         version=__version__,
     )
+
+
+def _evaluation_columns(series: Sequence[Evaluation]) -> dict[str, object]:
+    return {
+        "hasAccuracy": series[0].has_accuracy,
+        "steps": [each.step for each in series],
+        "accuracy": [each.accuracy for each in series],
+        "low": [each.interval[0] for each in series],
+        "high": [each.interval[1] for each in series],
+        "meanReward": [each.mean_reward for each in series],
+    }
 
 
 def _figure(value: float) -> str:

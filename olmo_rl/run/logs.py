@@ -10,6 +10,12 @@ from pathlib import Path
 
 from olmo_rl.notices import NOTICE
 
+# Commands share a folder's log. These lines tell a reader which parts of it are about the run that the folder holds.
+# Stored logs hold these words, so they must not change.
+COMMAND_BEGINS = "A command has the folder."
+RUN_BEGINS = "The command is accepted, and starts a run."
+RUN_GOES_ON = "The command is accepted, and resumes the run."
+
 # These libraries install handlers of their own when they are imported, here or in a worker process.
 _QUIET_ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

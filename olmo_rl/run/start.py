@@ -1,6 +1,7 @@
 """Running a config in its folder, from the start or from the last checkpoint."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Mapping
 
 from olmo_core.train import Trainer
@@ -10,13 +11,15 @@ from olmo_rl.distributed.driver import check_assigned_gpus
 from olmo_rl.run.config import BaseRunConfig
 from olmo_rl.run.idle_settings import warn_of_idle_settings
 from olmo_rl.run.loading_watch import watching_the_start
-from olmo_rl.run.logs import logging_to
+from olmo_rl.run.logs import COMMAND_BEGINS, logging_to
 from olmo_rl.run.process import tune_cpu
 from olmo_rl.run.takeover import Takeover
 from olmo_rl.run.uploading import UploadCallback, download, mirror_of
 from olmo_rl.store.folder import RunFolder
 from olmo_rl.store.run_record import RunRecord
 from olmo_rl.train.lifecycle.trainer_options import checkpoint_to_load
+
+log = logging.getLogger(__name__)
 
 
 def start_run(config: BaseRunConfig, callbacks: Mapping[str, Callback] | None = None) -> Trainer:
@@ -27,8 +30,17 @@ def start_run(config: BaseRunConfig, callbacks: Mapping[str, Callback] | None = 
     trainer = start_run(config)
     """
     config.validate()
-    warn_of_idle_settings(config)
-    return fit(config, type(config).build, callbacks or {})
+    return train(config, callbacks or {})
+
+
+def train(config: BaseRunConfig, callbacks: Mapping[str, Callback], recipe: BaseRunConfig | None = None) -> Trainer:
+    """For a config that is validated. `recipe` is the built-in one that it was made from."""
+
+    def build(pinned: BaseRunConfig) -> Trainer:
+        warn_of_idle_settings(config, recipe)  # Only now is the log open, from which the report takes its warnings.
+        return pinned.build()
+
+    return fit(config, build, callbacks)
 
 
 def fit(
@@ -52,6 +64,7 @@ def fit(
                 download(mirror)
         control.gather(None)  # Until rank 0 has the lock, the folder may be another run's.
         stack.enter_context(logging_to(folder.log, control.rank))
+        log.info(COMMAND_BEGINS)
 
         checkpoint_to_load(config.trainer, control)
         takeover = Takeover(config, control, inherited)

@@ -27,6 +27,7 @@ from olmo_rl.run.changes import (
 from olmo_rl.run.codec import encode
 from olmo_rl.run.config import BaseRunConfig, RunConfig
 from olmo_rl.run.config_file import config_data, config_json, read_config_data
+from olmo_rl.run.logs import RUN_BEGINS, RUN_GOES_ON
 from olmo_rl.run.revisions import pin_revisions, resolve_revisions
 from olmo_rl.run.sft_config import SftRunConfig
 from olmo_rl.run.stored_config import own_import_folders, read_run_config, stage_config
@@ -87,6 +88,7 @@ class Takeover:
             self._check_steps_left(trainer.max_steps or 0)
         if self._control.rank != 0:
             return
+        log.info(RUN_GOES_ON if self._resumes else RUN_BEGINS)
         self._describe_run(trainer, pinned)
         recorder = _Recorder(self._folder, self._record, config_json(self.config))
         trainer.add_callback("olmo_rl_record", recorder)

@@ -56,7 +56,7 @@ def test_a_run_on_plain_sums_says_why_it_waits(tmp_path, monkeypatch, capsys):
     flags = ["--model=tiny", f"--data={tmp_path}/sums.csv", f"--save-folder={tmp_path}/run", "--max-tokens=4"]
     assert main(["train", "basic", *flags]) == 1
     output = capsys.readouterr().err
-    assert output.count("sums.csv asks for either") == 1
+    assert output.count("ask for neither") == 1
     assert re.search(r"The next batch has 0 of 8 groups, \d+ filtered \(0% correct\)", output)
 
 
@@ -114,7 +114,7 @@ def test_a_reward_models_run(tmp_path):
 def test_the_report_of_a_real_run(run, capsys):
     assert main(["report", str(run[0])]) == 0
     page = (run[0] / "report.html").read_text()
-    assert ">Clean<" in page and '"evaluations":{"digits":[[0,' in page and capsys.readouterr().err == ""
+    assert ">Clean<" in page and "mean reward on digits at step 0" in page and capsys.readouterr().err == ""
 
 
 def test_a_replay_has_no_engines_to_tell_of(run, tmp_path):

@@ -50,6 +50,9 @@ def two_runs(tmp_path_factory):
     second = write_run(root / "<i>second", 3, batch, lr=3e-6, same=1)
     for step, accuracy in [(0, 0.1), (6, 0.5)]:
         write_evaluation(first, step, "aime", accuracy)
+        write_evaluation(first, step, "graded", 0.0, mean_reward=accuracy + 0.25)
+        write_evaluation(first, step, "harder", 0.0, mean_reward=0.25)
+    write_evaluation(second, 3, "harder", 0.5, mean_reward=0.75)
     second.witness(2).write_text('{"format": 1, "epochs": 1, "visits": []}')
     assert main(["report", str(first.path), str(second.path)]) == 0
     return first.path / "report.html"
@@ -86,6 +89,30 @@ def test_charts_overlay_the_runs_and_are_drawn(page):
         return pixels.includes(0xffeb6325); })"""
     assert page.execute_script(has_blue)[:4] == [True] * 4
     assert texts(page, ".parts span")[:3] == ["waiting for a batch 25%", "training 50%", "sending weights 12%"]
+
+
+def test_a_set_with_no_correct_sample_is_charted_by_its_mean_reward(page):
+    shown = legends(page)
+    assert shown["Mean reward on graded"] == "first 0.75 at step 6"
+    assert "Accuracy on graded, with 95% interval" not in shown and "Mean reward on aime" not in shown
+    # Where only one of the runs has an accuracy, both charts hold both.
+    assert shown["Mean reward on harder"] == "first 0.25 at step 6<i>second 0.75 at step 3"
+    assert shown["Accuracy on harder, with 95% interval"].endswith("<i>second 0.5 (0.45 to 0.57) at step 3")
+
+
+def test_the_page_follows_a_dark_theme(page):
+    def brightness(part):
+        colour = page.find_element(By.TAG_NAME, "body").value_of_css_property(part)
+        return sum(map(int, re.findall(r"\d+", colour)[:3])) / 3
+
+    assert brightness("color") < 100 < 200 < brightness("background-color")
+    page.execute_cdp_cmd(
+        "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": "dark"}]}
+    )
+    try:
+        assert brightness("background-color") < 50 < 200 < brightness("color")
+    finally:
+        page.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})
 
 
 def chart(page, title):

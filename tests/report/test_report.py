@@ -116,9 +116,11 @@ def test_the_headline_has_each_sets_intervals_and_a_graded_reward(tmp_path):
     for step in (0, 1):
         write_evaluation(folder, step, "aime", 0.25 + step / 4)
         write_evaluation(folder, step, "digits", 0.0, mean_reward=0.125 + step / 2)
+        write_evaluation(folder, step, "scaled", 0.5, mean_reward=5.0)
     text = page_text(folder)
     assert "0.250 (0.20 to 0.32) on aime at step 0 0.500 (0.45 to 0.57) on aime at step 1 " in text
-    assert "on digits at step 0, mean reward 0.125" in text and "on digits at step 1, mean reward 0.625" in text
+    assert "0.125 mean reward on digits at step 0 0.625 mean reward on digits at step 1 " in text
+    assert "0.500 (0.45 to 0.57) on scaled at step 1, mean reward 5.000" in text
     assert "Clean 1 step. Groups" in text and "pending if it was still" in text and "A visit is" in text
 
 

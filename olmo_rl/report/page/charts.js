@@ -52,12 +52,20 @@ function addMetricChart(parent, [title, ...metrics]) {
   return drawn.length ? new Chart(parent, title, drawn) : null;
 }
 
-function addEvaluationChart(parent, name) {
-  const lines = RUNS.filter((run) => Object.hasOwn(run.evaluations, name)).map((run) => {
-    const [steps, values, low, high] = [0, 1, 2, 3].map((column) => run.evaluations[name].map((point) => point[column]));
-    return { run, colour: run.colour, steps, values, low, high, notFinite: [] };
-  });
-  new Chart(parent, `Accuracy on ${name}, with 95% interval`, lines);
+// Under a graded reward no sample may ever count as correct, and then only the mean reward shows what was learned.
+function addEvaluationCharts(parent, name) {
+  const runs = RUNS.filter((run) => Object.hasOwn(run.evaluations, name));
+  const accuracies = [];
+  const rewards = [];
+  for (const run of runs) {
+    const { steps, accuracy, low, high, meanReward } = run.evaluations[name];
+    const line = { run, colour: run.colour, steps, notFinite: [] };
+    accuracies.push({ ...line, values: accuracy, low, high });
+    rewards.push({ ...line, values: meanReward });
+  }
+  const hasAccuracy = (run) => run.evaluations[name].hasAccuracy;
+  if (runs.some(hasAccuracy)) new Chart(parent, `Accuracy on ${name}, with 95% interval`, accuracies);
+  if (!runs.every(hasAccuracy)) new Chart(parent, `Mean reward on ${name}`, rewards);
 }
 
 function familyCharts(names) {
@@ -100,7 +108,7 @@ function showCharts() {
   addEventListener("pageshow", () => setTimeout(byId("smoothing").oninput));
 
   addMetricChart(byId("headline"), ["Reward", ["scores"]]);
-  keys("evaluations").forEach((name) => addEvaluationChart(byId("headline"), name));
+  keys("evaluations").forEach((name) => addEvaluationCharts(byId("headline"), name));
   // A run without rollouts, such as a reward model's, shows its losses and accuracies.
   const others = new Set(RUNS.filter((run) => !run.metrics.scores).flatMap((run) => Object.keys(run.metrics)));
   const own = [...others].filter((name) => /loss|accuracy|margin/.test(name));
