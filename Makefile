@@ -10,7 +10,7 @@ quickstart: .venv/.installed
 test: lint site
 	$(BIN)/pytest -n 2 --dist worksteal --durations 10
 
-test-full: lint .venv/.installed-cookbook
+test-full: lint site .venv/.installed-cookbook
 	$(BIN)/pytest -n 2 --dist worksteal -m "not gpu"
 
 test-gpu:

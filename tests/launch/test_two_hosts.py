@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import time
 
 import psutil
 import pytest
@@ -60,9 +61,11 @@ def preempt_and_resume(container, problems, timeout):
             assert engines and not running(hosts[0], "olmo_rl.engines.remote.host")
             for engine in engines:
                 engine.send_signal(signal.SIGSTOP)
+            preempted = time.monotonic()
             for replica in job.processes:
                 replica.terminate()
             assert job.statuses(timeout) == [143, 143]
+            print(f"Saved and ended {time.monotonic() - preempted:.0f} s after SIGTERM")
             assert "out of time" not in job.output()
         before = container.metrics()
         assert before[-1]["step"] < STEPS and (run / f"step{before[-1]['step']}/.metadata.json").exists()

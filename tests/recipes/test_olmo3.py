@@ -22,6 +22,15 @@ PUBLISHED = {
     "rlzero-if": (32, 16384, 39062, 8, 32, "answer_line", 0, False),
     "rlzero-general": (32, 16384, 39062, 8, 32, "chatml_think", 0, True),
 }
+# Staleness, active sampling, mini-batches, the pass rate that retires a prompt, stop strings, and mask_truncated.
+PUBLISHED_SAMPLING = {
+    "think": (8, False, 1, None, [], False),
+    "instruct": (8, True, 4, 0.875, ["</answer>"], False),
+    "rlzero-math": (8, True, 1, 0.875, [], False),
+    "rlzero-code": (4, False, 1, None, [], True),
+    "rlzero-if": (4, False, 1, None, [], True),
+    "rlzero-general": (4, False, 1, None, ["</answer>"], True),
+}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -38,6 +47,14 @@ def test_the_published_values(name):
         config.dataset.chat_template,
         loader.rewards.code.pass_threshold,
         loader.rewards.judge.model == "Qwen/Qwen3-32B" and config.launch.judge is not None,
+    )
+    assert PUBLISHED_SAMPLING[name] == (
+        loader.max_staleness,
+        loader.active_sampling,
+        config.train_module.mini_batches,
+        loader.retire_pass_rate,
+        list(loader.stop_strings),
+        loader.rewards.mask_truncated,
     )
 
 

@@ -53,6 +53,7 @@ def test_soak(tmp_path, faults, calm_steps):
     command = [sys.executable, ROOT / "scripts" / "soak.py", f"--faults={faults}", f"--calm-steps={calm_steps}"]
     result = subprocess.run([*command, f"--save-folder={tmp_path}/run"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr + (tmp_path / "run.log").read_text()[-3000:]
+    print(result.stdout)
     assert sum(json.loads(result.stdout)["faults"].values()) == faults
 
 

@@ -156,6 +156,7 @@ def fit_and_report(config):
     return trainer.global_step, "olmo_rl_keepalive" in trainer.callbacks
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("file", ["instruction_preferences.json", "tulu3_sample.jsonl"])
 def test_it_trains_on_the_real_files_on_two_ranks(recipe, shared, file, tmp_path):
     changes = {"dataset.sources": [str(shared / "data" / "preferences" / file)], "dataset.held_out": 0.02}
@@ -164,7 +165,6 @@ def test_it_trains_on_the_real_files_on_two_ranks(recipe, shared, file, tmp_path
     assert 0 < read_metrics(tmp_path / "run" / "metrics.jsonl")[-1]["eval/loss"] < 2
 
 
-@pytest.mark.full
 def test_a_whole_run_on_two_ranks(recipe, tmp_path):
     config = recipe("run", **{"trainer.max_duration.unit": "steps"})
     assert run_ranks(fit_and_report, 2, config) == [(3, True)] * 2
