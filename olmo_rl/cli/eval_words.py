@@ -38,8 +38,8 @@ def caveats(summary: Summary) -> list[str]:
         lines.append(f"{summary['truncation_rate']:.1%} of the samples were cut off at --max-tokens.")
     if summary["no_answer_rate"] > summary["truncation_rate"]:
         lines.append(
-            f"{summary['no_answer_rate']:.1%} gave no final answer. The math verifier needs a box or an 'Answer:' "
-            "line, which --chat-template chatml_boxed asks for; --verifier gsm8k takes the last number."
+            f"{summary['no_answer_rate']:.1%} gave no final answer. For gsm8k that is a number. For math it is a box "
+            "or an 'Answer:' line, which --chat-template chatml_boxed asks for."
         )
     if unscored := summary.get("unscored_samples"):
         lines.append(f"warning: {unscored} samples could not be scored, and are left out of these figures.")

@@ -132,7 +132,7 @@ def full_cache(rows: Rows, setup: Setup) -> str | None:
     if preemptions >= max(5, 0.1 * episodes):
         return (
             f"The engines' KV cache is too small: {preemptions:.0f} samples lost their place and were computed again, "
-            f"in steps that trained on {episodes:.0f}. Lower data_loader.engine.max_sequences, or {more_room}."
+            f"in steps that sampled {episodes:.0f}. Lower data_loader.engine.max_sequences, or {more_room}."
         )
     use = _mean(recent, metric_names.ENGINE_CACHE_USE)
     if len(recent) == WINDOW and use > 0.95:
