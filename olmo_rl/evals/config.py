@@ -1,6 +1,7 @@
 """What a run evaluates on, and how often."""
 
 import dataclasses
+import logging
 import math
 import re
 from dataclasses import dataclass, field
@@ -10,10 +11,13 @@ from olmo_core.config import Config
 
 from olmo_rl.data.config import PromptDatasetConfig, SourceConfig, as_source
 from olmo_rl.data.dataset import PromptDataset
+from olmo_rl.data.sources import benchmark_of
 from olmo_rl.engines.protocol import Sampling
 from olmo_rl.errors import UsageError
 from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.store.path_fields import PathKind, holds
+
+log = logging.getLogger(__name__)
 
 MAX_SAMPLES = 2**16
 
@@ -69,3 +73,16 @@ class EvalConfig(Config):
         """How to sample: it ends a completion as training does."""
         max_tokens = self.max_tokens or training.max_tokens
         return dataclasses.replace(training, max_tokens=max_tokens, temperature=self.temperature, top_p=self.top_p)
+
+
+def warn_of_the_default_verifier(config: EvalConfig, training: PromptDataset, sets: dict[str, PromptDataset]) -> None:
+    """`dataset.verifier` is easily taken to grade the sets too, which then score 0 however much is learned."""
+    if config.verifier or "math" in training.verifiers:
+        return
+    for name, given in config.sets.items():
+        source = as_source(given)
+        if not source.verifier and not benchmark_of(source.path) and sets[str(name)].verifiers == {"math"}:
+            log.warning(
+                f"The evaluation set '{name}' is graded by math, but the training data by "
+                f"{', '.join(sorted(training.verifiers))}. Choose the set's verifier with --eval.verifier."
+            )

@@ -10,7 +10,7 @@ from olmo_core.train.callbacks import CheckpointerCallback, WandBCallback
 
 from olmo_rl.data.config import PromptDatasetConfig
 from olmo_rl.errors import UsageError
-from olmo_rl.evals.config import EvalConfig
+from olmo_rl.evals.config import EvalConfig, warn_of_the_default_verifier
 from olmo_rl.evals.contamination import warn_of_overlap
 from olmo_rl.field_types import check_at_most, check_field_types
 from olmo_rl.nn.config import ModelConfig, as_model_config
@@ -145,6 +145,7 @@ class RunConfig(BaseRunConfig):
             self.data_loader.rewards.check_dataset(prompts)
             prompts.warn_past_context(context, self.eval.max_tokens or self.data_loader.max_tokens)
         warn_of_unasked_math_format(self.data_loader.rewards, dataset)
+        warn_of_the_default_verifier(self.eval, dataset, eval_sets)
         warn_of_overlap(dataset, eval_sets)
         warn_of_unused_verifiers(self.data_loader.rewards, [dataset, *eval_sets.values()])
         folder = RunFolder(self.trainer.save_folder)

@@ -118,6 +118,17 @@ def test_a_verifier_that_no_row_names_is_named(tmp_path, capsys):
     assert "verifiers.format has no effect: the rows are graded by digits" in warning
 
 
+@pytest.mark.parametrize(
+    "flags, warns",
+    [([], True), (["--eval.verifier=math"], False), (["--dataset.verifier=[digits, math]"], False)],
+)
+def test_a_set_that_is_not_graded_as_the_training_data_is_named(tmp_path, capsys, flags, warns):
+    (tmp_path / "sums.csv").write_text("question,answer\nWhat is 1 + 1?,2\n")
+    flags = ["--steps=0", f"--save-folder={tmp_path}/run", f"--eval.sets.sums={tmp_path}/sums.csv", *flags]
+    assert main(["train", "tiny", *flags]) == 0
+    assert ("'sums' is graded by math, but the training data by digits" in capsys.readouterr().err) == warns
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_recipe_has_an_idle_setting(caplog, name):
     warn_of_idle_settings(olmo_rl.load_recipe(name))
