@@ -81,6 +81,8 @@ def _next_batch(progress: ProgressCallback) -> _NextBatch | None:
             text += f", {len(groups)} {kind}"
             if kind == "filtered":  # Tells problems that are too hard from those that are too easy.
                 text += f" ({fmean(map(pass_rate, groups[:])):.0%} correct)"
+    if ready == ledger.batch_size and not ledger.is_training and not ledger.ready():
+        text += ", but waits for an older group"
     return _NextBatch(ready, ledger.batch_size, text)
 
 

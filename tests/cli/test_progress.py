@@ -50,6 +50,27 @@ def test_a_log_tells_how_far_a_long_step_has_come(tmp_path, monkeypatch, capsys)
     assert re.search(r"^Still on step 1\. The next batch has [0-3] of 4 groups", capsys.readouterr().err, re.MULTILINE)
 
 
+def test_a_log_tells_of_a_full_batch_that_waits_for_an_older_group(tmp_path, monkeypatch):
+    def say(text):
+        if text.endswith("but waits for an older group."):
+            (tmp_path / "told").touch()
+
+    monkeypatch.setattr("olmo_rl.cli.live_view.say", say)
+    monkeypatch.setattr("olmo_rl.cli.live_view._LONG_STEP_SECONDS", 0.2)
+    (tmp_path / "slow.py").write_text(
+        "import contextlib, pathlib, time\n"
+        "def score(text, truth):\n"
+        "    with contextlib.suppress(FileExistsError):\n"
+        f"        pathlib.Path('{tmp_path}/first').mkdir()\n"
+        f"        while not pathlib.Path('{tmp_path}/told').exists(): time.sleep(0.05)\n"
+        "    return len(set(text))\n"
+    )
+    flags = [f"--data_loader.rewards.verifiers.digits={tmp_path}/slow.py:score", "--data_loader.rewards.timeout=60"]
+    flags += ["--steps=3", "--max-staleness=1", "--no-active-sampling", "--data_loader.rewards.workers=2"]
+    assert main(["train", "tiny", f"--save-folder={tmp_path}/run", *flags]) == 0
+    assert (tmp_path / "told").exists()
+
+
 def test_a_run_on_plain_sums_says_why_it_waits(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("olmo_rl.cli.live_view._LONG_STEP_SECONDS", 0.02)
     (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(20)))
