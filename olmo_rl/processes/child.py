@@ -108,6 +108,14 @@ class Child:
             return self._exit is None and psutil.Process(self._keeper.pid).status() != psutil.STATUS_ZOMBIE
         return False
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it or a process of its own is, as by SIGSTOP. Unlike `pid`, this never waits."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            top = psutil.Process(self._keeper.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in [top, *top.children(recursive=True)])
+        return False
+
     def kill(self) -> None:
         """Asks for its end, and does not wait. `end` must still follow."""
         if self._exit is None:

@@ -22,11 +22,13 @@ _CONNECTING = -1
 """In place of a call's number, for the wait until the process has dialled back."""
 
 
-async def launch_here(module: str, variables: Mapping[str, str], stop: asyncio.Event) -> Exit:
-    """The `Launch` on this machine."""
+async def launch_here(
+    module: str, variables: Mapping[str, str], stop: asyncio.Event, is_lost: Callable[[Child], bool] | None = None
+) -> Exit:
+    """The `Launch` on this machine. It also ends a process of which `is_lost` says so."""
     child = Child(module, variables=variables)
     try:
-        while child.alive and not stop.is_set():
+        while child.alive and not stop.is_set() and not (is_lost and is_lost(child)):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), POLL_SECONDS)
     finally:

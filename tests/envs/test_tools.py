@@ -1,5 +1,6 @@
 """Tools in real worker processes, a real sandbox and a real MCP server, called by a scripted policy."""
 
+import asyncio
 import dataclasses
 import json
 import subprocess
@@ -190,3 +191,27 @@ def test_the_number_of_workers_is_no_setting_of_an_evaluation():
     usual = RolloutConfig(tools=[ADD]).turn_fingerprint()
     assert RolloutConfig(tools=[ADD], tool_workers=3).turn_fingerprint() == usual
     assert RolloutConfig(tools=[ADD], max_turns=3).turn_fingerprint() != usual
+
+
+def test_a_process_that_is_stopped_while_it_starts_holds_up_no_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "START_SECONDS", 3600)
+    (tmp_path / "freezes.py").write_text(
+        "import os, pathlib, signal\n"
+        "mark = pathlib.Path(__file__).with_suffix('.pid')\n"
+        "if not mark.exists():\n"
+        "    mark.write_text(str(os.getpid()))\n"
+        "    os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "def greet(): return 'hello'\n"
+    )
+    path = f"{tmp_path}/freezes.py:greet"
+
+    async def call_once():
+        tools = pool.ToolPool([path], 1)
+        try:
+            return await asyncio.wait_for(tools.call(path, {}, 3600), 60)
+        finally:
+            await tools.close()
+
+    assert asyncio.run(call_once()) == "hello"
+    frozen = int((tmp_path / "freezes.pid").read_text())
+    wait_until(lambda: not psutil.pid_exists(frozen))

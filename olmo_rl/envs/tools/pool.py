@@ -6,11 +6,13 @@ each of its calls is made again with a worker to itself, and what happens to it 
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from olmo_rl.envs.user_code import CallFailed, CallTimedOut, ServiceDown
 from olmo_rl.errors import RunError, UsageError
+from olmo_rl.processes.child import Child
 from olmo_rl.processes.peer import Peer, launch_here
 
 START_SECONDS = 300.0
@@ -30,10 +32,15 @@ class _Worker:
     def is_usable(self) -> bool:
         return not self.is_retired and self.peer.failure is None
 
+    def _is_stopped_while_starting(self, child: Child) -> bool:
+        """Loading may take minutes, and calls wait for it with no limit of their own. Later, their limits find this."""
+        return not self.started.done() and child.is_stopped
+
     async def _start(self, paths: Sequence[str]) -> None:
+        launch = functools.partial(launch_here, is_lost=self._is_stopped_while_starting)
         try:
             async with asyncio.timeout(START_SECONDS):
-                await self.peer.start("olmo_rl.envs.tools.worker", launch_here, "127.0.0.1")
+                await self.peer.start("olmo_rl.envs.tools.worker", launch, "127.0.0.1")
                 await self.peer.call("load", list(paths))
         except TimeoutError:
             self.peer.fail(f"did not load its tools within {START_SECONDS:g} s.")
