@@ -19,7 +19,7 @@ from olmo_rl.store.rollouts import StepRollouts
 from olmo_rl.train.batch_metrics import batch_metrics
 from olmo_rl.types import NO_VERDICT, Completion, Group, Prompt
 from tests.envs import my_tools
-from tests.jobs import wait_until
+from tests.jobs import is_gone, wait_until
 from tests.ranks import free_port
 from tests.rollout.scripted import roll_out
 
@@ -214,4 +214,4 @@ def test_a_process_that_is_stopped_while_it_starts_holds_up_no_call(tmp_path, mo
 
     assert asyncio.run(call_once()) == "hello"
     frozen = int((tmp_path / "freezes.pid").read_text())
-    wait_until(lambda: not psutil.pid_exists(frozen))
+    wait_until(lambda: is_gone(frozen))
